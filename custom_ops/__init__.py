@@ -1,0 +1,29 @@
+"""The canonical and fused ops, as `torch.ops.autodeploy.*`. Each is defined by its torch reference."""
+
+from autodeploy.custom_ops.activation import Activation, activate
+from autodeploy.custom_ops.attention import attention, head_major_attention, rope
+from autodeploy.custom_ops.linear import fused_linear
+from autodeploy.custom_ops.moe import expert_linear, moe, route
+from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
+from autodeploy.custom_ops.paged import paged_attention
+from autodeploy.custom_ops.registry import REFERENCES
+from autodeploy.custom_ops.step import CacheLayout, LayerCache, Step
+
+__all__ = [
+    "REFERENCES",
+    "Activation",
+    "CacheLayout",
+    "LayerCache",
+    "Step",
+    "activate",
+    "add_rms_norm",
+    "attention",
+    "expert_linear",
+    "fused_linear",
+    "head_major_attention",
+    "moe",
+    "paged_attention",
+    "rms_norm",
+    "rope",
+    "route",
+]
