@@ -1,0 +1,1 @@
+"""From a model to a program that the runtime can call: the pipeline, its result, the cache and the backends."""

@@ -1,0 +1,36 @@
+"""The result of compiling: plain data, with no reference to the model's code."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph
+
+from autodeploy.custom_ops import CacheLayout
+from autodeploy.frontend.info import ModelInfo
+from autodeploy.weights.recipes import Recipe
+
+
+class Spec(NamedTuple):
+    """A tensor node's type, as its `meta["spec"]`. The size that follows the number of tokens is -1."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass
+class CompiledModel:
+    body: Graph
+    """`(input_ids, position_ids, step, caches) -> values`: everything up to the last attention, for every token."""
+    head: Graph
+    """`(*values) -> logits`: the rest, for only the tokens that need logits."""
+    recipes: dict[str, Recipe]
+    """For each attribute that the graphs read."""
+    constants: dict[str, torch.Tensor]
+    cache_layout: CacheLayout
+    info: ModelInfo
+    max_seq_len: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(recipe.nbytes for recipe in set(self.recipes.values()))

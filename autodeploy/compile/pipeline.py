@@ -1,0 +1,97 @@
+"""The passes that turn an exported graph into a compiled model, and the `transforms` option that edits their list."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from autodeploy import transforms as passes
+from autodeploy.compile.model import CompiledModel
+from autodeploy.compile.staging import stage
+from autodeploy.errors import OptionError, unknown_name
+from autodeploy.frontend.export import Exported
+from autodeploy.transforms import Report
+
+PIPELINE: list[Callable[..., Report]] = [
+    passes.normalise,
+    passes.match_rms_norm,
+    passes.match_rope,
+    passes.match_attention,
+    passes.match_activation,
+    passes.match_moe,
+    passes.prove_tokenwise,
+    passes.tabulate_positions,
+    passes.fuse_routing,
+    passes.fuse_sibling_linears,
+    passes.fuse_linear_activation,
+    passes.fuse_residual,
+    passes.fuse_residual_norm,
+    passes.fuse_norm_linear,
+    passes.insert_cache,
+    passes.fuse_rope_append,
+    passes.fuse_qk_norm,
+]
+_REQUIRED = {"normalise", "match_attention", "prove_tokenwise", "insert_cache"}
+_VERIFY_TOKENS = 24
+
+
+def plan_passes(transforms: Any, max_seq_len: int) -> list[functools.partial[Any]]:
+    """`PIPELINE` as the user's `transforms` amend it.
+
+    It is a list of the user's own passes, or a mapping from a name to False (off), a function (a new pass), or
+    options. Among options, `enabled` switches a pass, `function` gives a new one, and `after` places it.
+    New passes go last among those that recognise, where `prove_tokenwise` still covers them.
+    """
+    planned = {function.__name__: functools.partial(function) for function in PIPELINE}
+    planned["tabulate_positions"].keywords["max_seq_len"] = max_seq_len
+    order, switched_off = list(planned), set()
+    for name, setting in _by_name(transforms):
+        options = {"function": setting} if callable(setting) else {"enabled": setting} if isinstance(setting, bool) else setting
+        if not isinstance(options, Mapping):
+            raise OptionError(f"transforms[{name!r}] must be True, False, a function or a dict, not {setting!r}.")
+        options = dict(options)
+        function, after, enabled = options.pop("function", None), options.pop("after", None), options.pop("enabled", True)
+        if name in _REQUIRED and (not enabled or function or after):
+            raise OptionError(f"The pass {name} cannot be switched off, replaced or moved: the engine needs it.")
+        if function is None and name not in planned:
+            raise unknown_name("pass", name, planned)
+        if after is not None and (after == name or after not in planned):
+            raise unknown_name("pass", after, planned.keys() - {name})
+        if function is not None:
+            planned[name] = functools.partial(function)
+        if after is not None or name not in order:
+            order = [other for other in order if other != name]
+            order.insert(order.index(after) + 1 if after else order.index("prove_tokenwise"), name)
+        _configure(name, planned[name], options)
+        switched_off |= set() if enabled else {name}
+    return [planned[name] for name in order if name not in switched_off]
+
+
+def _by_name(transforms: Any) -> list[tuple[str, Any]]:
+    if isinstance(transforms, Mapping):
+        return list(transforms.items())
+    if transforms is None or (isinstance(transforms, list | tuple) and all(map(callable, transforms))):
+        return [(f"transforms[{index}]", function) for index, function in enumerate(transforms or ())]
+    raise OptionError("transforms must be a list of passes, or a dict from a pass's name to its settings.")
+
+
+def _configure(name: str, function: functools.partial[Any], options: dict[str, Any]) -> None:
+    parameters = list(inspect.signature(function.func).parameters.values())[1:]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        settable = {parameter.name for parameter in parameters} - function.keywords.keys()
+        for option in options.keys() - settable:
+            raise unknown_name(f"option of the pass {name}:", option, {*settable, "enabled", "after"})
+    function.keywords.update(options)
+
+
+def compile_exported(exported: Exported, transforms: Any = None, verify: bool = False) -> tuple[CompiledModel, list[Report]]:
+    """Run the pipeline on `exported.gm`, in place. To `verify` after each pass, it must hold its real weights."""
+    example = None
+    if verify:
+        length = min(_VERIFY_TOKENS, exported.max_seq_len)
+        ids = torch.randint(exported.info.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+        example = (ids, torch.arange(length)[None])
+    reports = passes.run_passes(exported.gm, plan_passes(transforms, exported.max_seq_len), verify=example)
+    return stage(exported), reports

@@ -1,0 +1,213 @@
+"""Exports a model, without its weights, to a graph with a dynamic number of tokens."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass
+from io import StringIO
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.fx.graph import CodeGen
+
+from autodeploy import custom_ops as ops
+from autodeploy.errors import AutoDeployError, UnsupportedModelError, first_line
+from autodeploy.frontend import interfaces, key_mapping
+from autodeploy.frontend.hub import find_model
+from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
+from autodeploy.frontend.skeleton import build_skeleton, describe, quiet_transformers
+from autodeploy.transforms.graph import arguments, attribute, calls, placeholders, val
+from autodeploy.weights.checkpoint import Checkpoint
+from autodeploy.weights.loading import load_weights
+from autodeploy.weights.recipes import Recipe
+
+DEFAULT_MAX_CONTEXT = 262_144
+_EXAMPLE_TOKENS = 7
+_ROOT = "wrapped"
+
+
+@dataclass
+class Exported:
+    gm: GraphModule
+    """`gm(input_ids, position_ids) -> logits`, with zeros for weights."""
+    recipes: dict[str, Recipe]
+    """By attribute name. The graph's other attributes are constants, and hold their real values."""
+    info: ModelInfo
+    max_seq_len: int
+    """The longest sequence for which the graph is known to compute what the model does."""
+
+    def fill(self, checkpoint: Checkpoint) -> None:
+        """Give the graph its real weights."""
+        for name, tensor in load_weights(self.recipes, checkpoint, {}, torch.device("cpu")).items():
+            path, _, leaf = name.rpartition(".")
+            module = self.gm.get_submodule(path)
+            setattr(module, leaf, nn.Parameter(tensor, False) if leaf in module._parameters else tensor)
+
+
+def export(
+    model: Any,
+    *,
+    dtype: torch.dtype | None = None,
+    weights: bool = True,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    model_kwargs: dict[str, Any] | None = None,
+) -> GraphModule:
+    """Export an id, a folder or a loaded transformers model as `gm(input_ids, position_ids) -> logits`, on the CPU.
+
+    Both inputs are (1, tokens). `dtype` defaults to float32, or to a loaded model's own. Without `weights`, none are
+    downloaded or read and all are zero, which is enough to run passes on a model of any size.
+    """
+    if isinstance(model, str | PathLike):
+        model, dtype = find_model(model, revision, weights=weights), dtype or torch.float32
+    source = ModelSource(model, dtype, trust_remote_code, model_kwargs or {}, random_weights=not weights)
+    checkpoint = open_weights(source)
+    exported = export_source(source, checkpoint)
+    if weights:
+        exported.fill(checkpoint)
+    return exported.gm
+
+
+def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None = None) -> Exported:
+    with quiet_transformers():
+        model = build_skeleton(source, checkpoint)
+        info = describe(model, source)
+        length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
+        gm = _trace(model, length)
+    used = [str(node.target) for node in gm.graph.find_nodes(op="get_attr")]
+    if source.random_weights:
+        recipes = key_mapping.random_recipes(model)
+    elif source.folder is None:
+        recipes = key_mapping.own_recipes(model)
+    else:
+        recipes = key_mapping.checkpoint_recipes(model, checkpoint, used)
+    return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.add_module(_ROOT, model)
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        # Without a mask, transformers looks for packed sequences in the positions.
+        mask = torch.ones_like(input_ids)
+        model = self.get_submodule(_ROOT)
+        return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
+
+
+@contextmanager
+def _quiet_export() -> Iterator[None]:
+    """A failed export prints the partial graph and pages of advice; our refusal says what matters."""
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _trace(model: Any, length: int) -> GraphModule:
+    wrapper = _Logits(model)
+    example = (torch.full((1, _EXAMPLE_TOKENS), 3), torch.arange(_EXAMPLE_TOKENS)[None])
+    dynamic = {1: torch.export.Dim.DYNAMIC}
+    with interfaces.tracing(model) as masks, torch.no_grad():
+        try:
+            with _quiet_export():
+                program = torch.export.export(wrapper, example, dynamic_shapes=(dynamic, dynamic))
+                gm = _unwrapped(program.module(check_guards=False))
+        except AutoDeployError:
+            raise
+        except Exception as error:
+            raise UnsupportedModelError(f"Cannot export this model: {_culprit(error)}.") from error
+        _require_positions_from_zero(wrapper, *example)
+
+    windows: dict[int, int | None] = {}
+    for node in calls(gm, ops.head_major_attention):
+        index = arguments(node)["window"]
+        if index not in windows:
+            windows[index] = interfaces.window_of(masks[index][1], length)
+        node.update_arg(4, windows[index])
+    _require_every_length(gm, length)
+    gm.recompile()
+    return gm
+
+
+def _culprit(error: Exception) -> str:
+    """The innermost model code that was running, and what went wrong."""
+    place, trace = "its forward", error.__traceback__
+    while trace is not None:
+        if isinstance(module := trace.tb_frame.f_locals.get("self"), nn.Module):
+            place = type(module).__name__
+        trace = trace.tb_next
+    branches = "DataDependent" in type(error).__name__
+    return f"{place} branches on the values of a tensor" if branches else f"in {place}, {first_line(error).rstrip('.')}"
+
+
+def _unwrapped(module: GraphModule) -> GraphModule:
+    """The same graph with plain inputs and one output, and with the model's own names for modules and weights."""
+    graph, attributes = module.graph, {}
+    graph.set_codegen(CodeGen())
+    output = graph.output_node()
+    output.args = (output.args[0][0],)  # type: ignore[index]
+    for node in list(graph.nodes):
+        if node.op == "get_attr" and not node.users:
+            graph.erase_node(node)
+        elif node.op == "get_attr":
+            value, node.target = attribute(module, node), str(node.target).removeprefix(f"{_ROOT}.")
+            attributes[node.target] = value
+        elif stack := node.meta.get("nn_module_stack"):
+            paths = {key: (path.removeprefix(_ROOT).lstrip("."), kind) for key, (path, kind) in stack.items()}
+            node.meta["nn_module_stack"] = paths
+    return GraphModule(attributes, graph)
+
+
+def _require_every_length(gm: GraphModule, length: int) -> None:
+    """Python that branches on the length is traced for one side only, and leaves a guard."""
+    tokens = val(placeholders(gm.graph)[0]).shape[1].node
+    guards = {tokens.shape_env.replace(guard.expr) for guard in tokens.shape_env.guards}
+    guards = {guard for guard in guards if guard.free_symbols == {tokens.expr}}
+    lengths = {*range(2, min(length, 66)), *(2**power for power in range(1, length.bit_length())), length} - {1}
+    for count in sorted(lengths):
+        if broken := next((guard for guard in guards if not guard.subs(tokens.expr, count)), None):
+            condition = str(broken).replace(str(tokens.expr), "length")
+            raise UnsupportedModelError(
+                f"Cannot compile this model: its code takes another path unless {condition}, which fails at a length "
+                f"of {count}. If a lower max_seq_len satisfies it, set that."
+            )
+
+
+class _SeenEnough(Exception):
+    pass
+
+
+class _Lookups(torch.overrides.TorchFunctionMode):
+    """Collects what the model looks up or takes the cosine of, up to its first attention."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[list[Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if func is ops.head_major_attention or name in ("linear", "addmm", "softmax"):
+            raise _SeenEnough
+        if name in ("embedding", "cos"):
+            self.seen.append(args[0].flatten().tolist())
+        return func(*args, **(kwargs or {}))
+
+
+def _require_positions_from_zero(wrapper: nn.Module, input_ids: Tensor, position_ids: Tensor) -> None:
+    """Some models count from elsewhere when they are given no positions, and were trained that way."""
+    runs = []
+    for positions in (position_ids, None):
+        with suppress(_SeenEnough), _Lookups() as lookups:
+            runs.append(lookups.seen)
+            wrapper(input_ids, positions)
+    if runs[0] != runs[1]:
+        raise UnsupportedModelError("Cannot compile this model: it numbers positions its own way, not from 0.")

@@ -1,0 +1,109 @@
+"""Our functions for transformers' attention, mask and experts interfaces. They put our ops into the traced graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
+from transformers.masking_utils import eager_mask
+
+from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.attention import visible_keys
+from autodeploy.errors import UnsupportedModelError, first_line
+
+NAME = "autodeploy"
+Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+_BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that eager attention is handed and does not read
+_masks: ContextVar[list[tuple[Tensor, Predicate]]] = ContextVar("masks")
+
+
+@contextmanager
+def tracing(model: Any) -> Iterator[list[tuple[Tensor, Predicate]]]:
+    """Switch `model` to our functions. Until `window_of` has been applied, each op's window is an index into the list."""
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _mask)
+    ExpertsInterface.register(NAME, _experts)
+    for module in model.modules():
+        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+            config._attn_implementation = NAME if type(model)._can_set_attn_implementation() else "eager"
+            config._experts_implementation = NAME
+    token = _masks.set([])
+    try:
+        yield _masks.get()
+    finally:
+        _masks.reset(token)
+
+
+def _refuse(module: Any, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"Cannot compile this model: its {type(module).__name__} {reason}.")
+
+
+def _mask(**kwargs: Any) -> Tensor:
+    """The real mask, for code that reads it. Attention looks its predicate up, and then the mask is dead code."""
+    mask = eager_mask(**kwargs | {"allow_is_bidirectional_skip": False})
+    _masks.get().append((mask, kwargs["mask_function"]))
+    return mask
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    for name, argument in kwargs.items():
+        if isinstance(argument, Tensor) and name not in _BOOKKEEPING:
+            raise _refuse(module, f"passes the tensor `{name}` to attention, which is not supported")
+    if attention_mask is None:
+        raise _refuse(module, "attends with no causal mask, so it is not a causal language model")
+    index = next((i for i, (mask, _) in enumerate(_masks.get()) if mask is attention_mask), None)
+    if index is None:
+        raise _refuse(module, "builds or edits its own attention mask, which is not supported")
+    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    return ops.head_major_attention(query, key, value, scale, index, softcap and float(softcap), s_aux), None
+
+
+def window_of(predicate: Predicate, length: int) -> int | None:
+    """The window of a causal mask over `length` tokens, or None for full attention. Any other mask is refused."""
+    keys, zero = torch.arange(length), torch.zeros((), dtype=torch.long)
+    spread = torch.linspace(0, length - 1, 13).long()
+    queries = torch.cat((spread, 2 ** torch.arange(length.bit_length()), torch.arange(4))).clamp(max=length - 1).unique()
+    try:
+        visible = predicate(zero, zero, queries[:, None], keys[None, :]).expand(len(queries), length)
+        seen_by_last = int(visible[-1].sum())
+        window = None if seen_by_last == length else seen_by_last
+        matches = torch.equal(visible, visible_keys(queries[:, None], keys, window))
+    except Exception as error:  # such as a predicate that reads tensors of the traced batch
+        raise UnsupportedModelError(
+            "Cannot compile this model: its attention mask depends on more than the positions of query and key "
+            f"({first_line(error)}). Only causal and sliding-window masks are supported."
+        ) from None
+    if not matches or window == 0:
+        kind = "lets tokens see later ones, so it is not a causal language model" if visible[0, 1:].any() else ""
+        raise UnsupportedModelError(
+            f"Cannot compile this model: its attention mask {kind or 'is neither causal nor a sliding window'}."
+        )
+    return window
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Two products around the model's own activation. `match_moe` fuses them when it knows that activation."""
+
+    def product(x: Tensor, name: str) -> Tensor:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        return ops.expert_linear(x, top_k_index, weight.transpose(1, 2) if module.is_transposed else weight, bias)
+
+    if module.has_gate:
+        hidden = module._apply_gate(product(hidden_states, "gate_up_proj"))
+    else:
+        hidden = module.act_fn(product(hidden_states, "up_proj"))
+    return (product(hidden, "down_proj") * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

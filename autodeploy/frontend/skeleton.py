@@ -1,0 +1,148 @@
+"""Builds the model from its own source, with stand-ins that take no memory in place of its parameters."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+
+from autodeploy.errors import AutoDeployError, ModelLoadError, OptionError, UnsupportedModelError, first_line, unknown_name
+from autodeploy.frontend.info import ModelInfo, ModelSource
+from autodeploy.weights.checkpoint import Checkpoint, read_json
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its advice is about calls that we make, not the user."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def load_config(source: ModelSource) -> Any:
+    assert source.folder is not None
+    raw = read_json(source.folder / "config.json")
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING and not source.trust_remote_code:
+        if "auto_map" in raw:
+            raise ModelLoadError("This model runs code from its own repository. Read it, then set trust_remote_code.")
+        raise ModelLoadError(
+            f"transformers {transformers.__version__} does not know the model_type {raw.get('model_type')!r} in "
+            f"{source.folder / 'config.json'}. Upgrade transformers."
+        )
+
+    def load(**overrides: Any) -> Any:
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        if not overrides:
+            return config
+        for name in overrides:
+            if not hasattr(config, name):
+                raise unknown_name("model_kwargs key", name, config.to_dict())
+        # Built again from the file, so that fields which derive from the changed ones follow them.
+        return type(config).from_dict(_merged(raw, overrides))
+
+    try:
+        return load(**source.model_kwargs)
+    except AutoDeployError:
+        raise
+    except Exception as error:
+        raise ModelLoadError(f"The model's config is invalid: {' '.join(str(error).split())}") from error
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    nested = {k: _merged(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    merged = base | changes | nested
+    if "num_hidden_layers" in changes:  # per-layer lists shrink with the depth
+        per_layer = (k for k, v in base.items() if k not in changes and k.endswith("layer_types") and isinstance(v, list))
+        merged |= {key: base[key][: changes["num_hidden_layers"]] for key in per_layer}
+    return merged
+
+
+def _require_causal_lm(config: Any, class_names: list[str], custom_code: bool) -> None:
+    if quantisation := getattr(config, "quantization_config", None):
+        method = (quantisation if isinstance(quantisation, dict) else quantisation.to_dict()).get("quant_method")
+        raise UnsupportedModelError(f"This checkpoint is quantised ({method}), which is not supported. Use a 16-bit one.")
+    classes = [getattr(transformers, name, None) for name in class_names]
+    generates = not classes or any(kind is None or kind.can_generate() for kind in classes)
+    known = custom_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not generates or not known:
+        name = class_names[0] if class_names else config.model_type
+        raise UnsupportedModelError(f"{name} is not a causal language model. Give a decoder-only text generation model.")
+
+
+def _stand_in(shape: torch.Size, dtype: torch.dtype) -> nn.Parameter:
+    # Not a meta tensor: those lose constants, and leave their device in the graph.
+    return nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad=False)
+
+
+def _checkpoint_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
+    stored = (tensor.dtype for tensor in checkpoint.values() if tensor.ndim > 1)
+    return next((dtype for dtype in (config.dtype, *stored) if dtype in _DTYPES), torch.float32)
+
+
+def build_skeleton(source: ModelSource, checkpoint: Checkpoint) -> Any:
+    """The model in eval mode, on the CPU. Its buffers are real, and its parameters are all zero."""
+    if source.folder is None:
+        return _hollow_copy(source)
+    config = load_config(source)
+    custom_code = source.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    _require_causal_lm(config, config.architectures or [], custom_code)
+    dtype = source.dtype or _checkpoint_dtype(config, checkpoint)
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation="eager", trust_remote_code=source.trust_remote_code
+            )
+    except Exception as error:
+        raise ModelLoadError(f"transformers cannot build this model from its config: {first_line(error)}") from error
+    kept_wide = model._get_dtype_plan(dtype)
+    for path, module in model.named_modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            wide = (kind for glob, kind in kept_wide.items() if re.search(glob.replace("*", ".*"), f"{path}.{name}"))
+            setattr(module, name, _stand_in(parameter.shape, next(wide, parameter.dtype)))
+    return model.eval()
+
+
+def _hollow_copy(source: ModelSource) -> Any:
+    """A copy of the user's own object, so that their changes to it are compiled and ours do not reach it."""
+    model = source.model
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise OptionError(f"model must be an id, a folder or a transformers model, not {type(model).__name__}.")
+    if source.model_kwargs:
+        raise OptionError("model_kwargs cannot change a model that is already built. Give its id or folder instead.")
+    _require_causal_lm(model.config, [type(model).__name__], custom_code=True)
+    if not source.random_weights and any(parameter.is_meta for parameter in model.parameters()):
+        raise ModelLoadError("This model has weights that are offloaded or not loaded. Give its id or folder instead.")
+    own, dtype = model.dtype, source.dtype or model.dtype
+    if dtype not in _DTYPES:
+        raise OptionError(f"The model is in {own}. Set dtype to bfloat16, float16 or float32.")
+    replacements: dict[int, Any] = {id(p): _stand_in(p.shape, dtype if p.dtype == own else p.dtype) for p in model.parameters()}
+    for buffer in model.buffers():
+        converted = buffer.dtype == own and own != torch.float32  # float32 buffers, such as frequencies, stay exact
+        replacements[id(buffer)] = buffer.detach().to("cpu", dtype if converted else buffer.dtype, copy=True)
+    return copy.deepcopy(model, replacements).eval()
+
+
+def describe(model: Any, source: ModelSource) -> ModelInfo:
+    config = model.config.get_text_config()
+    stated = [getattr(model.generation_config, "eos_token_id", None)]
+    if source.folder is not None and (file := source.folder / "generation_config.json").is_file():
+        stated.append(read_json(file).get("eos_token_id"))
+    embedding = model.get_input_embeddings().weight
+    eos = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+    return ModelInfo(
+        vocab_size=len(embedding),
+        context_length=next((length for length in lengths if isinstance(length, int) and length > 0), None),
+        eos_token_ids=tuple(sorted(token for token in eos if 0 <= token < len(embedding))),
+        dtype=embedding.dtype,
+    )

@@ -1,0 +1,52 @@
+"""Loads tokenizers and applies chat templates."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from autodeploy.errors import ModelLoadError, OptionError, first_line
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """transformers builds an empty tokenizer for a folder with none, which would turn every prompt into nothing."""
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+
+
+def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    if Path(name).is_dir() and not has_tokenizer(Path(name)):
+        raise ModelLoadError(f"{name} holds no tokenizer. Give another as `tokenizer`, or set skip_tokenizer_init.")
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise ModelLoadError(
+            f"Cannot load a tokenizer from {name}: {first_line(error).rstrip('.')}. "
+            "Give another as `tokenizer`, or set skip_tokenizer_init and pass token ids."
+        ) from error
+
+
+def render_chat(tokenizer: Any, messages: Any, **template_options: Any) -> str:
+    """The prompt for the assistant's next turn. It has its special tokens already: encode it without adding any."""
+    if not (template_options.get("chat_template") or tokenizer.chat_template):
+        raise OptionError("This model has no chat template. Use generate() with plain text, or pass chat_template.")
+    if not isinstance(messages, list | tuple) or not messages:
+        raise OptionError("A conversation is a list of messages such as {'role': 'user', 'content': 'Hi'}.")
+    plain = [_as_text(message) for message in messages]
+    try:
+        return tokenizer.apply_chat_template(plain, tokenize=False, **template_options)
+    except Exception as error:
+        raise OptionError(f"The chat template rejects this conversation: {first_line(error)}") from error
+
+
+def _as_text(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise OptionError(f"A message is a dict with a role and content, not {message!r:.80}.")
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return message
+    if not isinstance(content, list) or not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        raise OptionError("A message's content must be text, or a list of {'type': 'text', 'text': ...} parts.")
+    return message | {"content": "".join(part["text"] for part in content)}

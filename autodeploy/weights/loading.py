@@ -1,0 +1,96 @@
+"""Follows recipes. Each checkpoint tensor is copied straight into its place in the final one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.errors import ModelLoadError
+from autodeploy.weights.checkpoint import Checkpoint
+from autodeploy.weights.recipes import Constant, Derived, Random, Recipe, Stored
+
+aten = torch.ops.aten
+_GPU_READERS = 8  # page faults on the mapped file, not the bus, limit one thread
+
+
+def load_weights(
+    recipes: Mapping[str, Recipe],
+    checkpoint: Checkpoint,
+    constants: Mapping[str, Tensor],
+    device: torch.device,
+    on_bytes: Callable[[int], None] = lambda count: None,
+) -> dict[str, Tensor]:
+    """A fresh contiguous tensor for each recipe. Equal recipes share one."""
+    cook = _Cook(checkpoint, constants, device)
+    tensors = {recipe: torch.empty(recipe.shape, dtype=recipe.dtype, device=device) for recipe in recipes.values()}
+    pieces = [piece for recipe, tensor in tensors.items() for piece in _pieces(tensor, recipe)]
+    pool = ThreadPoolExecutor(_GPU_READERS if device.type == "cuda" else 1, "autodeploy-load")
+    try:
+        for count in pool.map(lambda piece: cook.fill(*piece), pieces):
+            on_bytes(count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return {name: tensors[recipe] for name, recipe in recipes.items()}
+
+
+def _pieces(out: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:
+    """Undo joins and permutes on the destination, so that they need no temporary."""
+    if not isinstance(recipe, Derived) or recipe.kwargs or recipe.dtype != out.dtype:
+        yield out, recipe
+    elif recipe.op in (aten.cat.default, aten.stack.default):
+        parts, axis = (*recipe.args, 0)[:2]
+        places = out.unbind(axis) if recipe.op is aten.stack.default else out.split([p.shape[axis] for p in parts], axis)
+        for place, part in zip(places, parts, strict=True):
+            yield from _pieces(place, part)
+    elif recipe.op is aten.permute.default:
+        inner, order = recipe.args[0], [axis % out.ndim for axis in recipe.args[1]]
+        yield from _pieces(out.permute([order.index(axis) for axis in range(out.ndim)]), inner)
+    elif recipe.op is aten.slice.Tensor and recipe.shape == recipe.args[0].shape:
+        yield from _pieces(out, recipe.args[0])
+    else:
+        yield out, recipe
+
+
+class _Cook:
+    def __init__(self, checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device) -> None:
+        self._checkpoint, self._constants, self._device = checkpoint, constants, device
+
+    @torch.no_grad()
+    def fill(self, out: Tensor, recipe: Recipe) -> int:
+        value = self._stored(recipe) if isinstance(recipe, Stored) and recipe.dtype == out.dtype else self._value(recipe)
+        narrows = value.is_floating_point() and value.dtype != out.dtype == torch.float16
+        # A conversion or a scatter is far faster on the device than on the way to it.
+        out.copy_(value if value.dtype == out.dtype and out.is_contiguous() else value.to(out.device))
+        if narrows and bool((out.isinf() & value.to(out.device).isfinite()).any()):
+            name = recipe.key if isinstance(recipe, Stored) else "A weight"
+            raise ModelLoadError(f"{name} has values beyond the range of float16. Use dtype bfloat16 or float32.")
+        return out.nbytes
+
+    def _stored(self, recipe: Stored) -> Tensor:
+        tensor = self._checkpoint.get(recipe.key)
+        if tensor is None or tensor.shape != recipe.shape:
+            raise ModelLoadError(f"The checkpoint has no tensor {recipe.key} of shape {recipe.shape}. Download it again.")
+        return tensor.detach()
+
+    def _value(self, recipe: Any) -> Any:
+        if isinstance(recipe, tuple):
+            return [self._value(item) for item in recipe]
+        if isinstance(recipe, Stored):
+            return self._stored(recipe).to(recipe.dtype)
+        if isinstance(recipe, Constant):
+            return self._constants[recipe.name]
+        if isinstance(recipe, Random):
+            generator = torch.Generator(self._device).manual_seed(recipe.seed)
+            values = torch.empty(recipe.shape, dtype=recipe.dtype, device=self._device)
+            return values.normal_(recipe.mean, recipe.std, generator=generator)
+        if not isinstance(recipe, Derived):
+            return recipe
+        args, kwargs = self._value(recipe.args), {name: self._value(value) for name, value in recipe.kwargs}
+        if not recipe.op.is_view:  # arithmetic runs on the CPU, where the model's constants are
+            args, kwargs = torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+        result = recipe.op(*args, **kwargs)
+        return result if recipe.item is None else result[recipe.item]
