@@ -93,7 +93,9 @@ class _Columns(NamedTuple):
     @property
     def operands(self) -> tuple[Any, ...]:
         """What the product reads besides its weight and bias."""
-        return self.product.target, *(x for name, x in arguments(self.product).items() if name not in ("weight", "bias"))
+        return self.product.target, *(
+            x for name, x in arguments(self.product).items() if name not in ("weight", "bias")
+        )
 
     def rows_of(self, name: str, emit: Builder) -> Node | None:
         tensor = arguments(self.product)[name]

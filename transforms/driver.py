@@ -60,7 +60,9 @@ def run_passes(gm: GraphModule, passes: Iterable[Pass], *, verify: Sequence[Any]
     expected = None if verify is None else _outputs(gm, verify)
     reports = []
     for function in passes:
-        plain, options = (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+        plain, options = (
+            (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+        )
         apply: Any = plain if hasattr(plain, "is_graph_pass") else graph_pass(plain)
         reports.append(apply(gm, **options))
         if expected is not None and verify is not None:

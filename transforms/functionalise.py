@@ -79,7 +79,9 @@ def _undo(emit: Builder, view: Node, value: Node) -> Node:
         return emit(view.target, value, *options)
     if is_op(view, *_IDENTITIES):
         return value
-    sizes = [size if isinstance(size, int) else emit(aten.sym_size.int, parent, i) for i, size in enumerate(shape(parent))]
+    sizes = [
+        size if isinstance(size, int) else emit(aten.sym_size.int, parent, i) for i, size in enumerate(shape(parent))
+    ]
     return emit(RESHAPE, value, sizes)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 aten = torch.ops.aten
@@ -180,7 +181,7 @@ class Builder:
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         fake_args, fake_kwargs = map_arg((args, kwargs), val)
         fake_mode = next(val(node).fake_mode for node in self.before.graph.nodes if is_tensor(node))
-        with fake_mode, torch.no_grad():
+        with fake_mode, enable_python_dispatcher(), torch.no_grad():  # C++ composites cannot take symbolic sizes
             value = target(*fake_args, **fake_kwargs)
         return self.with_value(value, target, *args, **kwargs)
 

@@ -19,10 +19,20 @@ from autodeploy.transforms.graph import (
 )
 
 
+def _passes_it_on(user: Node) -> bool:
+    if is_op(user, SLICE):
+        return all(map(_passes_it_on, user.users))
+    if is_op(user, aten.cat.default):
+        return any(is_op(x, PERMUTE, ops.rope) for x in source(user))
+    return is_op(user, PERMUTE, ops.rope, ops.rms_norm)
+
+
 def sink_permute(node: Node, emit: Builder) -> Node | None:
     """`f(permute(x))` as `permute(f(x))`, for permutes that keep the last axis in place."""
     if not is_op(node, ops.rope, ops.rms_norm, SLICE, CAST, aten.cat.default, aten.mul.Tensor) or is_static(node):
         return None
+    if is_op(node, SLICE) and not _passes_it_on(node):
+        return None  # the halves of a rotation that is not yet recognised must stay slices of one tensor
     operands = source(node) if is_op(node, aten.cat) else [source(node)]
     if not all(is_op(x, PERMUTE) and x.args[1] == operands[0].args[1] for x in operands):
         return None

@@ -58,7 +58,9 @@ def _origin(match: Match, data: list[Node]) -> tuple[Node, list[Node]] | None:
         if not is_tensor(x) or shape(x) != shape(match.root) or not val(x).is_floating_point():
             continue
         between = ancestors(data, lambda node, x=x: node is not x and _rearranges(node))  # type: ignore[misc]
-        if between and all(node is x or node in between or not is_tensor(node) for node in [*inputs_of(between), *data]):
+        if between and all(
+            node is x or node in between or not is_tensor(node) for node in [*inputs_of(between), *data]
+        ):
             return x, between
     return None
 
@@ -74,7 +76,9 @@ def _deinterleave(x: torch.Tensor) -> torch.Tensor:
     return torch.cat((x[..., ::2], x[..., 1::2]), -1)
 
 
-def _readings(tables: list[Node], values: dict[Node, torch.Tensor]) -> Iterator[tuple[list[Node], torch.Tensor, torch.Tensor]]:
+def _readings(
+    tables: list[Node], values: dict[Node, torch.Tensor]
+) -> Iterator[tuple[list[Node], torch.Tensor, torch.Tensor]]:
     """Each way to take `tables` as cos and sin."""
     if len(tables) == 1:
         yield tables, values[tables[0]].real, values[tables[0]].imag

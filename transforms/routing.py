@@ -37,7 +37,9 @@ def _replace(match: Match) -> Node:
     for renormalise in (True, False):
         if same(_per_expert(*ops.route(sample.view(-1, count), k, renormalise), count), own, 1e-6):
             routed = emit(ops.route, emit.reshape(logits, (tokens, count)), k, renormalise)
-            return emit.amend(match.root, experts=emit(operator.getitem, routed, 0), weights=emit(operator.getitem, routed, 1))
+            return emit.amend(
+                match.root, experts=emit(operator.getitem, routed, 0), weights=emit(operator.getitem, routed, 1)
+            )
     raise Miss(reason)
 
 

@@ -104,7 +104,11 @@ def _place(node: Node, places: dict[Node, Place], tokens: Any) -> Place | None:
         require(not sized or name in ("size", "shape"), "uses the sequence length or an index, not `position_ids`")
 
     result = val(node)[0] if isinstance(val(node), list | tuple) else val(node)
-    axes = [axis for axis, size in enumerate(result.shape) if isinstance(size, torch.SymInt) and not size.node.expr.is_number]
+    axes = [
+        axis
+        for axis, size in enumerate(result.shape)
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    ]
     require(len(axes) < 2, "relates tokens to other tokens, outside any attention that was recognised")
     carriers = {parent: places[parent] for parent in node.all_input_nodes if parent in places}
     if is_op(node, *_UNIFORM) or (is_op(node, aten.expand) and not carriers):
@@ -161,7 +165,9 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
         require(first or x is args.get("residual"), "mixes tokens")
         spares(-1)
     elif is_op(node, *_ON_ROWS):
-        require(axis == 0 and any(x is args.get(name) for name in ("x", "experts", "weights", "residual")), "mixes tokens")
+        require(
+            axis == 0 and any(x is args.get(name) for name in ("x", "experts", "weights", "residual")), "mixes tokens"
+        )
     elif is_op(node, aten.one_hot, aten.view_as_real) or (is_op(node, aten.embedding) and not first):
         pass
     elif is_op(node, aten.constant_pad_nd, aten.pad):

@@ -48,11 +48,21 @@ def plan_passes(transforms: Any, max_seq_len: int) -> list[functools.partial[Any
     planned["tabulate_positions"].keywords["max_seq_len"] = max_seq_len
     order, switched_off = list(planned), set()
     for name, setting in _by_name(transforms):
-        options = {"function": setting} if callable(setting) else {"enabled": setting} if isinstance(setting, bool) else setting
+        options = (
+            {"function": setting}
+            if callable(setting)
+            else {"enabled": setting}
+            if isinstance(setting, bool)
+            else setting
+        )
         if not isinstance(options, Mapping):
             raise OptionError(f"transforms[{name!r}] must be True, False, a function or a dict, not {setting!r}.")
         options = dict(options)
-        function, after, enabled = options.pop("function", None), options.pop("after", None), options.pop("enabled", True)
+        function, after, enabled = (
+            options.pop("function", None),
+            options.pop("after", None),
+            options.pop("enabled", True),
+        )
         if name in _REQUIRED and (not enabled or function or after):
             raise OptionError(f"The pass {name} cannot be switched off, replaced or moved: the engine needs it.")
         if function is None and name not in planned:
@@ -86,7 +96,9 @@ def _configure(name: str, function: functools.partial[Any], options: dict[str, A
     function.keywords.update(options)
 
 
-def compile_exported(exported: Exported, transforms: Any = None, verify: bool = False) -> tuple[CompiledModel, list[Report]]:
+def compile_exported(
+    exported: Exported, transforms: Any = None, verify: bool = False
+) -> tuple[CompiledModel, list[Report]]:
     """Run the pipeline on `exported.gm`, in place. To `verify` after each pass, it must hold its real weights."""
     example = None
     if verify:

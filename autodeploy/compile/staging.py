@@ -138,5 +138,7 @@ def _extract(inputs: Sequence[Node], nodes: Sequence[Node], result: Any, weights
     graph.output(map_arg(result, copy_of))
     for node, copy in copies.items():
         if is_tensor(node):
-            copy.meta["spec"] = Spec(tuple(size if isinstance(size, int) else -1 for size in shape(node)), val(node).dtype)
+            copy.meta["spec"] = Spec(
+                tuple(size if isinstance(size, int) else -1 for size in shape(node)), val(node).dtype
+            )
     return graph

@@ -43,7 +43,9 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
         try:
             entry = Path(hub.hf_hub_download(model, name, revision=commit))
         except errors.EntryNotFoundError as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and not any((folder / n).exists() for n in WEIGHT_FILES):
+            if isinstance(error, errors.LocalEntryNotFoundError) and not any(
+                (folder / n).exists() for n in WEIGHT_FILES
+            ):
                 raise
             continue
         if entry.suffix == ".json" and not all((folder / shard).exists() for shard in shard_names(entry)):

@@ -48,5 +48,7 @@ class ModelInfo:
         if max_seq_len is None:
             return min(self.context_length or default_limit, default_limit)
         if self.context_length and max_seq_len > self.context_length:
-            raise OptionError(f"max_seq_len={max_seq_len} exceeds the model's context. Use at most {self.context_length}.")
+            raise OptionError(
+                f"max_seq_len={max_seq_len} exceeds the model's context. Use at most {self.context_length}."
+            )
         return max_seq_len

@@ -76,7 +76,9 @@ def window_of(predicate: Predicate, length: int) -> int | None:
     """The window of a causal mask over `length` tokens, or None for full attention. Any other mask is refused."""
     keys, zero = torch.arange(length), torch.zeros((), dtype=torch.long)
     spread = torch.linspace(0, length - 1, 13).long()
-    queries = torch.cat((spread, 2 ** torch.arange(length.bit_length()), torch.arange(4))).clamp(max=length - 1).unique()
+    queries = (
+        torch.cat((spread, 2 ** torch.arange(length.bit_length()), torch.arange(4))).clamp(max=length - 1).unique()
+    )
     try:
         visible = predicate(zero, zero, queries[:, None], keys[None, :]).expand(len(queries), length)
         seen_by_last = int(visible[-1].sum())

@@ -11,7 +11,14 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
-from autodeploy.errors import AutoDeployError, ModelLoadError, OptionError, UnsupportedModelError, first_line, unknown_name
+from autodeploy.errors import (
+    AutoDeployError,
+    ModelLoadError,
+    OptionError,
+    UnsupportedModelError,
+    first_line,
+    unknown_name,
+)
 from autodeploy.frontend.info import ModelInfo, ModelSource
 from autodeploy.weights.checkpoint import Checkpoint, read_json
 
@@ -59,10 +66,14 @@ def load_config(source: ModelSource) -> Any:
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    nested = {k: _merged(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    nested = {
+        k: _merged(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
+    }
     merged = base | changes | nested
     if "num_hidden_layers" in changes:  # per-layer lists shrink with the depth
-        per_layer = (k for k, v in base.items() if k not in changes and k.endswith("layer_types") and isinstance(v, list))
+        per_layer = (
+            k for k, v in base.items() if k not in changes and k.endswith("layer_types") and isinstance(v, list)
+        )
         merged |= {key: base[key][: changes["num_hidden_layers"]] for key in per_layer}
     return merged
 
@@ -70,13 +81,17 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _require_causal_lm(config: Any, class_names: list[str], custom_code: bool) -> None:
     if quantisation := getattr(config, "quantization_config", None):
         method = (quantisation if isinstance(quantisation, dict) else quantisation.to_dict()).get("quant_method")
-        raise UnsupportedModelError(f"This checkpoint is quantised ({method}), which is not supported. Use a 16-bit one.")
+        raise UnsupportedModelError(
+            f"This checkpoint is quantised ({method}), which is not supported. Use a 16-bit one."
+        )
     classes = [getattr(transformers, name, None) for name in class_names]
     generates = not classes or any(kind is None or kind.can_generate() for kind in classes)
     known = custom_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder or not generates or not known:
         name = class_names[0] if class_names else config.model_type
-        raise UnsupportedModelError(f"{name} is not a causal language model. Give a decoder-only text generation model.")
+        raise UnsupportedModelError(
+            f"{name} is not a causal language model. Give a decoder-only text generation model."
+        )
 
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype) -> nn.Parameter:
@@ -125,7 +140,9 @@ def _hollow_copy(source: ModelSource) -> Any:
     own, dtype = model.dtype, source.dtype or model.dtype
     if dtype not in _DTYPES:
         raise OptionError(f"The model is in {own}. Set dtype to bfloat16, float16 or float32.")
-    replacements: dict[int, Any] = {id(p): _stand_in(p.shape, dtype if p.dtype == own else p.dtype) for p in model.parameters()}
+    replacements: dict[int, Any] = {
+        id(p): _stand_in(p.shape, dtype if p.dtype == own else p.dtype) for p in model.parameters()
+    }
     for buffer in model.buffers():
         converted = buffer.dtype == own and own != torch.float32  # float32 buffers, such as frequencies, stay exact
         replacements[id(buffer)] = buffer.detach().to("cpu", dtype if converted else buffer.dtype, copy=True)

@@ -47,6 +47,8 @@ def _as_text(message: Any) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return message
-    if not isinstance(content, list) or not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    if not isinstance(content, list) or not all(
+        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+    ):
         raise OptionError("A message's content must be text, or a list of {'type': 'text', 'text': ...} parts.")
     return message | {"content": "".join(part["text"] for part in content)}

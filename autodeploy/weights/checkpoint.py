@@ -14,7 +14,12 @@ from autodeploy.errors import ModelLoadError, first_line
 
 Checkpoint = Mapping[str, torch.Tensor]
 
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 """In order of preference."""
 
 

@@ -43,7 +43,9 @@ def _pieces(out: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:
         yield out, recipe
     elif recipe.op in (aten.cat.default, aten.stack.default):
         parts, axis = (*recipe.args, 0)[:2]
-        places = out.unbind(axis) if recipe.op is aten.stack.default else out.split([p.shape[axis] for p in parts], axis)
+        places = (
+            out.unbind(axis) if recipe.op is aten.stack.default else out.split([p.shape[axis] for p in parts], axis)
+        )
         for place, part in zip(places, parts, strict=True):
             yield from _pieces(place, part)
     elif recipe.op is aten.permute.default:
@@ -61,7 +63,9 @@ class _Cook:
 
     @torch.no_grad()
     def fill(self, out: Tensor, recipe: Recipe) -> int:
-        value = self._stored(recipe) if isinstance(recipe, Stored) and recipe.dtype == out.dtype else self._value(recipe)
+        value = (
+            self._stored(recipe) if isinstance(recipe, Stored) and recipe.dtype == out.dtype else self._value(recipe)
+        )
         narrows = value.is_floating_point() and value.dtype != out.dtype == torch.float16
         # A conversion or a scatter is far faster on the device than on the way to it.
         out.copy_(value if value.dtype == out.dtype and out.is_contiguous() else value.to(out.device))
@@ -73,7 +77,9 @@ class _Cook:
     def _stored(self, recipe: Stored) -> Tensor:
         tensor = self._checkpoint.get(recipe.key)
         if tensor is None or tensor.shape != recipe.shape:
-            raise ModelLoadError(f"The checkpoint has no tensor {recipe.key} of shape {recipe.shape}. Download it again.")
+            raise ModelLoadError(
+                f"The checkpoint has no tensor {recipe.key} of shape {recipe.shape}. Download it again."
+            )
         return tensor.detach()
 
     def _value(self, recipe: Any) -> Any:
