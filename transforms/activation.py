@@ -16,6 +16,7 @@ from autodeploy.transforms.graph import (
     SLICE,
     Builder,
     ancestors,
+    args_of,
     arguments,
     aten,
     inputs_of,
@@ -57,7 +58,7 @@ def _candidates(region: list[Node], gated: bool) -> Iterator[Activation]:
 
 def identify_activation(root: Node, region: list[Node], operands: list[Node]) -> tuple[Activation, list[Node]]:
     """The activation that the pointwise `region` applies to one or two `operands`, and those in gate, up order."""
-    numbers = [abs(x) for node in region for x in (*node.args, *node.kwargs.values()) if is_number(x)]
+    numbers = [abs(x) for node in region for x in (*args_of(node), *node.kwargs.values()) if is_number(x)]
     # Both sides of every constant, since any of them may be a threshold.
     edges = torch.tensor([0.0, 30.0, 1e3, 1e5, *(x * f for x in numbers if x < 1e30 for f in (0.9, 1.1))])
     points = torch.cat((torch.linspace(-6, 6, 25) + 0.01, edges, -edges)).double()

@@ -56,7 +56,7 @@ def _aliases_source(node: Node) -> bool:
         return False
     if not is_op(node, aten.reshape, aten.flatten, aten.contiguous, aten.to):  # these copy when they have to
         return True
-    return torch._C._is_alias_of(_first_tensor(node), _first_tensor(source(node)))
+    return torch._C._is_alias_of(_first_tensor(node), _first_tensor(source(node)))  # type: ignore[attr-defined]
 
 
 def _can_undo(view: Node) -> bool:

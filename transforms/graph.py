@@ -1,6 +1,8 @@
 """Reading and editing exported graphs. Every node's `meta["val"]` is a fake tensor that gives its shape."""
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -50,6 +52,11 @@ def is_view(node: Node) -> bool:
     return schema is not None and any(result.alias_info is not None for result in schema.returns)
 
 
+def may_change(node: Node) -> bool:
+    """Whether `node` is written in place, so that its inputs do not tell its value."""
+    return writes(node) or any(writes(user) or (is_view(user) and may_change(user)) for user in node.users)
+
+
 def _size_key(size: Any) -> Any:
     if not isinstance(size, torch.SymInt):
         return size
@@ -60,6 +67,10 @@ def _size_key(size: Any) -> Any:
 def shape(node: Node) -> tuple[Any, ...]:
     """The sizes of a tensor node: ints, and sympy expressions where dynamic. Comparing them adds no guard."""
     return tuple(map(_size_key, val(node).shape))
+
+
+def numel(node: Node) -> Any:
+    return math.prod(shape(node))
 
 
 def dynamic_axes(node: Node) -> list[int]:
@@ -82,6 +93,11 @@ def arguments(node: Node) -> dict[str, Any]:
     """An op call's arguments by their schema names, with defaults filled in."""
     defaults = parameters(node.target)
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def args_of(node: Node) -> tuple[Any, ...]:
+    """`node.args`, for code that knows their types."""
+    return node.args
 
 
 def source(node: Node) -> Any:
@@ -205,14 +221,28 @@ class Builder:
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         return x if val(x).dtype == dtype else self(CAST, x, dtype)
 
+    def size(self, size: Any) -> Any:
+        """A size from `shape` as an argument, read off the earliest tensor that has it. -1 if none does."""
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size.is_Mul and -1 not in (factors := [self.size(factor) for factor in size.args]):
+            return functools.reduce(functools.partial(self, operator.mul), factors)
+        earlier = itertools.takewhile(lambda node: node is not self.before, self.before.graph.nodes)
+        holder = next((node for node in earlier if is_tensor(node) and size in shape(node)), None)
+        return -1 if holder is None else self(aten.sym_size.int, holder, shape(holder).index(size))
+
     def reshape(self, x: Node, sizes: Sequence[Any]) -> Node:
-        """`x` with `sizes`, as `shape` gives them. Where several are dynamic, each must be a size of `x`."""
+        """`x` with `sizes`, as `shape` gives them."""
+        sizes = [size if isinstance(size, int) or not size.is_Integer else int(size) for size in sizes]
         if tuple(sizes) == shape(x):
             return x
-        literal: Any = literal_shape(sizes) or [
-            size if isinstance(size, int) else self(aten.sym_size.int, x, shape(x).index(size)) for size in sizes
-        ]
-        return self(RESHAPE, x, literal)
+        return self(RESHAPE, x, literal_shape(sizes) or [self.size(size) for size in sizes])
+
+    def expand(self, x: Node, sizes: Sequence[Any]) -> Node:
+        """`x` broadcast to `sizes`, as `shape` gives them."""
+        x = self.with_rank(x, len(sizes))
+        changed = [-1 if old == new else self.size(new) for old, new in zip(shape(x), sizes, strict=True)]
+        return x if shape(x) == tuple(sizes) else self(aten.expand.default, x, changed)
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         return x if list(order) == sorted(order) else self(PERMUTE, x, list(order))

@@ -1,11 +1,14 @@
-"""Recognises mixtures of experts."""
+"""Recognises mixtures of experts: from an experts interface, or by structure."""
 
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
 from autodeploy.transforms.activation import replace_activations
+from autodeploy.transforms.dispatch import Network, find_wiring
 from autodeploy.transforms.driver import graph_pass
-from autodeploy.transforms.graph import arguments, aten, shape, val
+from autodeploy.transforms.experts import stacked_parameters
+from autodeploy.transforms.graph import arguments, aten, calls, numel, shape, source, val
+from autodeploy.transforms.mixture import CHOOSING, Mixture, find_mixture
 from autodeploy.transforms.pattern import Pattern, capture, casts, op
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, require, rewrite
@@ -32,8 +35,65 @@ def _fuse_chain(match: Match) -> Node | None:
     return emit.cast(out, val(match.root).dtype)
 
 
+def _network(mixture: Mixture) -> Network:
+    """The experts' layers, once they are known to be alike and as many as the router chooses among."""
+    activations, ups = zip(*(expert.identify() for expert in mixture.experts), strict=True)
+    require(len(set(activations)) == 1 and len(set(map(len, ups))) == 1, "its experts have different activations")
+    down = [expert.down for expert in mixture.experts]
+    network = Network(activations[0], [list(layer) for layer in zip(*ups, strict=True)], down)
+    for layer in (*network.ups, down):
+        kinds = {
+            (shape(p.weight.stored), val(p.weight.stored).dtype, p.inputs_last, bias and shape(bias), columns)
+            for p, bias, columns in layer
+        }
+        require(len(kinds) == 1, "its experts differ in size")
+        product, bias, _ = layer[0]
+        each = shape(product.weight.stored)[0] if product.is_stacked else 1
+        require(not product.is_stacked or len(layer) == 1, "its experts come in several stacks")
+        count = each * len(layer)
+        require(count == mixture.count, f"its router chooses among {mixture.count} experts, but it has {count}")
+        require(
+            bias is None or numel(bias) == each * product.sizes[0], "its bias is not one for each expert and output"
+        )
+    require(len({layer[0].bias is None for layer in network.ups}) == 1, "only one of its gate and up has a bias")
+    require(network.ups[0][0].product.sizes[1] == mixture.width, "its output is not the shape of its input")
+    hidden = network.activation.width(sum(len(layer[0].columns) for layer in network.ups))
+    require(hidden == down[0].product.sizes[1], "its products do not fit together")
+    return network
+
+
+def _fuse_mixture(match: Match, mixture: Mixture) -> Node:
+    root, emit, tokens = match.root, match.emit, mixture.tokens
+    match.claim(node for node in mixture.results if node < root)
+    scores, axis = source(mixture.choice), arguments(mixture.choice)["dim"]
+    require(axis % val(scores).ndim == val(scores).ndim - 1, "its top-k is not over the last axis")
+    network = _network(mixture)
+    (x, weights, dense, base), nodes = find_wiring(root, mixture, network)
+    match.claim(node for expert in mixture.experts for node in (*expert.inputs, *expert.activation))
+    match.require_precision(val(x).dtype)
+    match.look_through(nodes)
+
+    experts = emit.reshape(mixture.ids, (tokens, mixture.k))
+    weights = emit.reshape(weights, (tokens, mixture.count if dense else mixture.k))
+    weights = emit(aten.gather.default, weights, 1, experts) if dense else weights
+    up, up_bias = stacked_parameters(emit, network.ups, mixture.count)
+    down, down_bias = stacked_parameters(emit, [network.down], mixture.count)
+    dtypes = {val(tensor).dtype for tensor in (x, up, down, up_bias, down_bias) if tensor}
+    require(len(dtypes) == 1, "its experts mix dtypes")
+    x = emit.reshape(x, (tokens, mixture.width))
+    out = emit(ops.moe, x, experts, weights, up, down, str(network.activation), up_bias, down_bias)
+    out = emit.reshape(out, shape(root))
+    out = emit(aten.add.Tensor, emit.reshape(base, shape(root)), out) if base else out
+    return emit.cast(out, val(root).dtype)
+
+
 @graph_pass
 def match_moe(gm: GraphModule) -> Report:
     """Replace each mixture of experts by `moe`. The router stays as the model wrote it."""
-    replace_activations(gm)
-    return rewrite(gm, _expert_chain(), _fuse_chain)
+    report = Report()
+    if calls(gm, ops.expert_linear):
+        replace_activations(gm)
+        report = rewrite(gm, _expert_chain(), _fuse_chain)
+    mixtures = dict(filter(None, map(find_mixture, calls(gm, *CHOOSING))))
+    last = capture("root", where=mixtures.__contains__)
+    return report + rewrite(gm, last, lambda match: _fuse_mixture(match, mixtures[match.root]))

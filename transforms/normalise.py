@@ -1,8 +1,8 @@
 """One spelling for each thing, so that a pattern is written once.
 
 Afterwards: no in-place ops on intermediates; every view of the same elements is `reshape` or `permute`; splits are
-`slice`s with non-negative bounds; conversions are `to.dtype`; products with a weight are `linear`; nothing is computed
-twice; and permutes sit as late as they can, where they cancel.
+`slice`s with non-negative bounds; a tensor filled slice by slice is a `cat`; conversions are `to.dtype`; products with
+a weight are `linear`; nothing is computed twice; and permutes sit as late as they can, where they cancel.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from autodeploy.transforms.assembly import join_writes
 from autodeploy.transforms.functionalise import functionalise
 from autodeploy.transforms.graph import (
     CAST,
@@ -21,32 +22,31 @@ from autodeploy.transforms.graph import (
     RESHAPE,
     SLICE,
     Builder,
+    args_of,
     arguments,
     aten,
     attribute,
-    erase_unused,
     is_op,
     is_static,
     is_tensor,
     is_view,
     literal_shape,
-    placeholders,
     shape,
     source,
     substitute,
     val,
     writes,
 )
-from autodeploy.transforms.layout import sink_permute
+from autodeploy.transforms.layout import lift_permute, sink_permute
+from autodeploy.transforms.unwrap import drop_assertions, inline_grad_regions
 
 _STRIDE_SENSITIVE = (aten.view_as_complex, aten.view.dtype, aten.as_strided)
 _END = 2**63 - 1
 
 
 def normalise_graph(gm: GraphModule) -> None:
-    _inline_grad_regions(gm)
-    for node in gm.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
-        gm.graph.erase_node(node)
+    inline_grad_regions(gm)
+    drop_assertions(gm)
     functionalise(gm.graph)
     gm.graph.eliminate_dead_code()
     simplify(gm)
@@ -65,7 +65,10 @@ def simplify(gm: GraphModule) -> None:
         rule = _RULES.get(getattr(node.target, "overloadpacket", node.target))
         new = rule(node, emit) if rule and is_tensor(node) else None
         if pure and new is None and is_tensor(node):
-            new = _drop_copy(node) or sink_permute(node, emit) or _merge(gm, node, seen)
+            new = _drop_copy(node) or join_writes(node, emit) or sink_permute(node, emit) or lift_permute(node, emit)
+            new = new or _merge(gm, node, seen)
+        elif isinstance(val(node), torch.SymInt):
+            new = _earliest(node, val(node).node.expr, seen)
         if new is not None and new is not node:
             substitute(node, new)
             pending += reversed(emit.made)
@@ -77,36 +80,13 @@ def _merge(gm: GraphModule, node: Node, seen: dict[Any, Node]) -> Node | None:
         return None
     # repr tells 1 from 1.0 and True, which hash alike
     key = id(attribute(gm, node)) if node.op == "get_attr" else (node.target, repr(node.args), repr(node.kwargs))
+    return _earliest(node, key, seen)
+
+
+def _earliest(node: Node, key: Any, seen: dict[Any, Node]) -> Node:
     if key not in seen or seen[key]._erased or seen[key] > node:
         seen[key] = node
     return seen[key]
-
-
-def _inline_grad_regions(gm: GraphModule) -> None:
-    """Export wraps `no_grad` and `autocast` blocks as subgraphs. Only an enabled autocast changes the result."""
-    higher = torch.ops.higher_order
-    while wrapper := next(
-        (
-            node
-            for node in gm.graph.nodes
-            if node.target is higher.wrap_with_set_grad_enabled
-            or (node.target is higher.wrap_with_autocast and not node.args[2])
-        ),
-        None,
-    ):
-        holder, *operands = wrapper.args[1 if wrapper.target is higher.wrap_with_set_grad_enabled else 4 :]
-        inner = attribute(gm, holder).graph
-        with gm.graph.inserting_before(wrapper):
-            copies = dict(zip(placeholders(inner), operands, strict=True))
-            results: Any = gm.graph.graph_copy(inner, copies)
-        for original, copy in copies.items():
-            if original.op == "get_attr":
-                copy.target = f"{holder.target}.{original.target}"
-        for user in list(wrapper.users):
-            user.replace_all_uses_with(results[user.args[1]])
-            gm.graph.erase_node(user)
-        gm.graph.erase_node(wrapper)
-        erase_unused(holder)
 
 
 def _layout_matters(node: Node) -> bool:
@@ -119,7 +99,7 @@ def _layout_matters(node: Node) -> bool:
 def _drop_copy(node: Node) -> Node | None:
     copies = is_op(node, aten.clone, aten.contiguous, aten.lift_fresh_copy)
     if is_op(node, aten.mul.Tensor, aten.div.Tensor):
-        copies = node.args[1] == 1 and is_tensor(source(node)) and val(node).dtype == val(source(node)).dtype
+        copies = args_of(node)[1] == 1 and is_tensor(source(node)) and val(node).dtype == val(source(node)).dtype
     return source(node) if copies and not _layout_matters(node) else None
 
 
@@ -153,7 +133,7 @@ def _reshape(node: Node, emit: Builder) -> Node | None:
         return x
     if sizes is None:
         if not is_op(node, aten.view, aten._unsafe_view, RESHAPE):
-            return None
+            return emit.reshape(x, shape(node)) if 0 not in shape(node) else None
         sizes = arguments(node).get("size") or arguments(node)["shape"]
     if node.target is RESHAPE and node.args == (x, sizes):
         return None
@@ -165,8 +145,8 @@ def _expand(node: Node, emit: Builder) -> Node | None:
     if shape(x) == shape(node):
         return x
     if val(x).ndim != val(node).ndim or node.target is not aten.expand.default:
-        return None
-    sizes = [-1 if old == new else size for old, new, size in zip(shape(x), shape(node), node.args[1], strict=True)]
+        return emit.expand(x, shape(node))
+    sizes = [-1 if old == new else size for old, new, size in zip(shape(x), shape(node), args_of(node)[1], strict=True)]
     return None if sizes == node.args[1] else emit.with_value(val(node), node.target, x, sizes)
 
 
@@ -178,7 +158,7 @@ def _permute(node: Node, emit: Builder) -> Node | None:
     elif is_op(node, aten.numpy_T):
         order.reverse()
     elif rank > 1:
-        first, second = node.args[1:] or (-2, -1)
+        first, second = args_of(node)[1:] or (-2, -1)
         order[first], order[second] = order[second], order[first]
     if is_op(x, PERMUTE):
         x, order = source(x), [x.args[1][axis] for axis in order]
@@ -201,7 +181,7 @@ def _slice(node: Node, emit: Builder) -> Node | None:
 
 
 def _split_piece(node: Node, emit: Builder) -> Node | None:
-    split, index = source(node), node.args[1]
+    split, index = source(node), args_of(node)[1]
     if not is_op(split, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind):
         return None
     axis = arguments(split)["dim"] % val(source(split)).ndim
@@ -218,7 +198,7 @@ def _cat(node: Node, emit: Builder) -> Node | None:
     pieces, axis = arguments(node).values()
     axis %= val(node).ndim
     pieces = [piece for piece in pieces if 0 not in shape(piece)] or pieces
-    if any(val(piece).dtype != val(node).dtype for piece in pieces) and len(pieces) < len(node.args[0]):
+    if any(val(piece).dtype != val(node).dtype for piece in pieces) and len(pieces) < len(source(node)):
         return None
     if node.target is aten.cat.default and node.args == (pieces, axis):
         return pieces[0] if len(pieces) == 1 and not any(map(writes, node.graph.nodes)) else None
@@ -226,12 +206,18 @@ def _cat(node: Node, emit: Builder) -> Node | None:
 
 
 def _product(node: Node, emit: Builder) -> Node | None:
-    *bias, x, weight = node.args
+    *bias, x, weight = args_of(node)
     if node.kwargs or is_static(x) or not is_static(weight) or val(weight).ndim != 2:
         return None
     if bias and not (is_static(bias[0]) and shape(bias[0]) == shape(weight)[1:]):
         return None
     return emit.with_value(val(node), LINEAR, x, emit.permute(weight, (1, 0)), *bias)
+
+
+def _batched_product(node: Node, emit: Builder) -> Node:
+    addend, a, b, beta, alpha = arguments(node).values()
+    product = emit(aten.bmm.default, emit(aten.mul.Tensor, a, alpha), b)
+    return emit(aten.add.Tensor, product, emit(aten.mul.Tensor, addend, beta)) if beta else product
 
 
 def _linear(node: Node, emit: Builder) -> Node | None:
@@ -251,6 +237,7 @@ _RULES: dict[Any, Callable[[Node, Builder], Node | None]] = {
     **dict.fromkeys([aten.cat, aten.concat, aten.concatenate], _cat),
     **dict.fromkeys([aten.matmul, aten.mm, aten.addmm], _product),
     **dict.fromkeys([aten.expand, aten.expand_as], _expand),
+    aten.baddbmm: _batched_product,
     aten.dropout: _dropout,
     aten.slice: _slice,
     aten.linear: _linear,

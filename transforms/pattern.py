@@ -8,7 +8,7 @@ In a pattern's place, a plain value matches an equal one and a list matches item
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch.fx import Node
 
@@ -135,5 +135,5 @@ def views(pattern: Any) -> Pattern:
     return through(lambda node: is_op(node, RESHAPE, PERMUTE, aten.expand), pattern)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)

@@ -55,6 +55,10 @@ class Match:
         """Add nodes that the rule found by itself to those that it replaces."""
         self._replaced.update(nodes)
 
+    def look_through(self, nodes: Iterable[Node]) -> None:
+        """Add nodes that the replacement bypasses, but that may stay for other users."""
+        self._skipped.update(nodes)
+
     def require_precision(self, dtype: torch.dtype) -> None:
         """Miss if the region rounds to fewer bits than `dtype` has, which its replacement would not do."""
         for node in self.nodes:

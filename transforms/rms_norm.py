@@ -8,33 +8,57 @@ from torch.fx import GraphModule, Node
 from autodeploy import custom_ops as ops
 from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import aten, is_static, is_tensor, shape, val
-from autodeploy.transforms.pattern import Pattern, capture, casts, is_number, one_of, op
+from autodeploy.transforms.pattern import ANY, Pattern, capture, casts, one_of, op, reshapes
+from autodeploy.transforms.probe import number
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, require, rewrite
+
+
+def _constant(name: str) -> Pattern:
+    return capture(name, where=lambda value: number(value) is not None)
+
+
+def _divided(pattern: Pattern) -> Pattern:
+    return op(aten.div, pattern, _constant("divisor")) | op(aten.mul, pattern, _constant("factor"))
 
 
 def _pattern() -> Pattern:
     x, axes = casts(capture("x", where=is_tensor)), capture("axes")
     square = op(aten.pow, x, 2) | op(aten.square, x) | op(aten.mul, x, x)
-    total = op(aten.sum, square, axes, True)
-    mean = one_of(
-        op(aten.mean, square, axes, True),
-        op(aten.div, total, capture("count", where=is_number)),
-        op(aten.mul, total, capture("per_count", where=is_number)),
-    )
-    variance = casts(op(aten.add, mean, capture("eps", where=is_number)) | mean)
-    root = casts(op(aten.sqrt, variance) | op(aten.pow, variance, 0.5))
-    inverse = casts(op(aten.rsqrt, variance) | op(aten.pow, variance, -0.5) | op(aten.reciprocal, root))
-    builtin = op(aten.rms_norm, x, capture("sizes"), capture("own_weight"), capture("own_eps"))
-    normed = casts(op(aten.mul, x, inverse) | op(aten.div, x, root) | builtin)
+    length = op((aten.linalg_vector_norm, aten.linalg_norm, aten.norm), x, 2, axes, ANY)
+    total = op(aten.sum, square, axes, ANY) | op(aten.pow, length, 2)
+    mean = reshapes(op(aten.mean, square, axes, ANY) | _divided(total))
+    variance = reshapes(casts(op(aten.add, mean, _constant("eps")) | mean))
+    root = op(aten.sqrt, variance) | op(aten.pow, variance, 0.5) | capture("scaled_length", _divided(length))
+    root = reshapes(casts(root | op(aten.add, root, _constant("late_eps"))))
+    inverse = reshapes(casts(op(aten.rsqrt, variance) | op(aten.pow, variance, -0.5) | op(aten.reciprocal, root)))
+
+    def normed(rows: Pattern) -> Pattern:
+        return casts(op(aten.mul, rows, capture("per_row", inverse)) | op(aten.div, rows, capture("per_row", root)))
+
+    builtin = casts(op(aten.rms_norm, x, capture("sizes"), capture("own_weight"), capture("own_eps")))
     weight = capture("weight", where=lambda node: is_tensor(node) and is_static(node))
-    return casts(op(aten.mul, capture("unweighted", normed), weight)) | normed
+    weighted = casts(op(aten.mul, capture("unweighted", normed(x) | builtin), weight))
+    return one_of(weighted, normed(op(aten.mul, x, weight)), normed(x), builtin)
+
+
+def _require_mean_of_each_row(match: Match) -> None:
+    *rows, width = shape(match["x"])
+    last = [axis % (len(rows) + 1) for axis in match["axes"] or []] == [len(rows)]
+    require(last, "its mean is not over the last axis")
+    require(shape(match["per_row"]) == (*rows, 1), "it does not scale each row by its own mean")
+    require("late_eps" not in match.captures, "its epsilon is outside the square root")
+    if match.captures.keys() & {"divisor", "factor"}:
+        count = number(match.get("divisor")) or 1 / (number(match.get("factor")) or math.inf)
+        count *= abs(count) if "scaled_length" in match.captures else 1
+        exact = isinstance(width, int) and math.isclose(count, width)
+        require(exact, f"it divides a sum of {width} squares by {count:g}")
 
 
 def _replace(match: Match) -> Node | None:
     x, emit = match["x"], match.emit
     rank, width, dtype = val(x).ndim, shape(x)[-1], val(x).dtype
-    weight, eps = match.get("weight"), match.get("eps", 0.0)
+    weight, eps = match.get("weight"), number(match.get("eps")) or 0.0
     if "sizes" in match.captures:
         require(len(match["sizes"]) == 1, "it normalises over several axes")
         if match["own_weight"] is not None:
@@ -45,16 +69,15 @@ def _replace(match: Match) -> Node | None:
         default_eps = torch.finfo(torch.promote_types(computed_in, torch.float32)).eps
         eps = default_eps if match["own_eps"] is None else match["own_eps"]
     else:
-        require([axis % rank for axis in match["axes"] or []] == [rank - 1], "its mean is not over the last axis")
-        count = 1 / match["per_count"] if match.get("per_count") else match.get("count", match.get("per_count", width))
-        require(count == width or math.isclose(count, width), f"it divides a sum of {width} squares by {count:g}")
+        _require_mean_of_each_row(match)
     if weight is not None:
         per_feature = val(weight).numel() == width and shape(weight)[-1:] == (width,) and val(weight).ndim <= rank
         require(per_feature, "its weight is not one number per feature")
         weight = emit.reshape(weight, (width,))
+    require(shape(match.root) == shape(x), "it broadcasts its input")
     require(val(match.root).dtype == dtype, f"it turns {dtype} into {val(match.root).dtype}")
     match.require_precision(dtype)
-    round_first = "weight" in match.captures and dtype.itemsize < 4 and val(match["unweighted"]).dtype == dtype
+    round_first = "unweighted" in match.captures and dtype.itemsize < 4 and val(match["unweighted"]).dtype == dtype
     return emit(ops.rms_norm, x, weight, float(eps), round_first)
 
 

@@ -13,6 +13,7 @@ from autodeploy.transforms.graph import (
     RESHAPE,
     SLICE,
     ancestors,
+    args_of,
     aten,
     inputs_of,
     is_op,
@@ -47,7 +48,7 @@ def _pattern() -> Pattern:
 
 
 def _rearranges(node: Node) -> bool:
-    negates = is_op(node, aten.mul) and node.args[1] == -1
+    negates = is_op(node, aten.mul) and args_of(node)[1] == -1
     return is_op(node, *_REARRANGING) or is_float_cast(node) or negates
 
 

@@ -35,7 +35,8 @@ def _replace(match: Match) -> Node:
     sample = 3 * random_like(logits, torch.Generator().manual_seed(0))
     own = _per_expert(evaluate(experts, {logits: sample}), evaluate(weights, {logits: sample}), count)
     for renormalise in (True, False):
-        if same(_per_expert(*ops.route(sample.view(-1, count), k, renormalise), count), own, 1e-6):
+        chosen, probabilities = ops.route(sample.view(-1, count), k, renormalise)
+        if same(_per_expert(chosen, probabilities, count), own, 1e-6):
             routed = emit(ops.route, emit.reshape(logits, (tokens, count)), k, renormalise)
             return emit.amend(
                 match.root, experts=emit(operator.getitem, routed, 0), weights=emit(operator.getitem, routed, 1)

@@ -78,7 +78,7 @@ def token_places(gm: GraphModule) -> dict[Node, Place]:
     tokens = shape(inputs[0])[1]
     places = dict.fromkeys(inputs, Place(1))
     for node in gm.graph.nodes:
-        if node.op in ("placeholder", "get_attr", "output"):
+        if node.op in ("placeholder", "get_attr", "output") or node.target == "_guards_fn":  # export's input checks
             continue
         try:
             require(not writes(node), "keeps state between calls, by writing to an input or a buffer")
@@ -147,6 +147,8 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
         return _follow_reshape(node, x, place, tokens)
     elif is_op(node, PERMUTE):
         axis = list(args["dims"]).index(axis)
+    elif is_op(node, aten.gather) and is_static(args["self"]):  # a look-up; along any other axis it reads row i
+        require(args["dim"] % rank == axis, "uses the sequence length or an index, not `position_ids`")
     elif is_op(node, *_ALONG_DIM):
         spares(args.get("dim", args.get("dims")))
     elif is_op(node, *_REDUCING):
@@ -176,6 +178,9 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
         spares(args["dim"])
     elif is_op(node, aten.index_select):
         axis = args["dim"] % out_rank
+    elif is_op(node, aten.index) and first and [val(i).ndim for i in args["indices"] if i] == [1]:
+        require(is_static(args["indices"][-1]), "mixes tokens")
+        spares(len(args["indices"]) - 1)
     elif is_op(node, aten.index) and len(args["indices"]) == 1:
         require(not first and val(x).dtype != torch.bool, "mixes tokens")
     elif is_op(node, aten.matmul, aten.bmm, aten.mm) and min(val(operand).ndim for operand in args.values()) >= 2:
