@@ -7,6 +7,7 @@ from autodeploy.custom_ops.moe import expert_linear, moe, route
 from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
 from autodeploy.custom_ops.paged import paged_attention
 from autodeploy.custom_ops.registry import REFERENCES
+from autodeploy.custom_ops.sampling import sample
 from autodeploy.custom_ops.step import CacheLayout, LayerCache, Step
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "rms_norm",
     "rope",
     "route",
+    "sample",
 ]

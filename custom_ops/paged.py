@@ -38,7 +38,7 @@ def paged_attention(
     With `q_norm` and `k_norm`, each head is first RMS-normalised; with the (positions, width) tables, then rotated.
     `step` is a `Step`, and `group` picks its page table. Cache slots that no live token owns may hold anything.
     """
-    positions, rows, _, tiles, counts, page_table, _ = Step(*step)
+    positions, rows, _, tiles, counts, page_table = Step(*step)
     q, k, v, table = q[0], k[0], v[0], page_table[group]
     if q_norm is not None:
         q, k = REFERENCES[rms_norm](q, q_norm, norm_eps), REFERENCES[rms_norm](k, k_norm, norm_eps)

@@ -11,8 +11,6 @@ from torch import Tensor
 SCRATCH_PAGE = 0
 SCRATCH_ROW = 0
 TILE_TOKENS = 128
-MAX_SPLIT_PROGRAMS = 2048
-"""Decode attention splits a context across programs only while (sequence, KV head) pairs are fewer than this."""
 
 
 class Step(NamedTuple):
@@ -29,7 +27,6 @@ class Step(NamedTuple):
     tiles: Tensor  # (room, 2) int64: first token and token count, at most TILE_TOKENS; costliest first
     counts: Tensor  # (2,) int64: singles, tiles
     page_table: Tensor  # (groups, rows, pages) int32
-    arrivals: Tensor  # (MAX_SPLIT_PROGRAMS,) int32: counters that kernels find and leave at zero
 
 
 @dataclass(frozen=True)
@@ -102,6 +99,5 @@ class CacheLayout:
         table[:, 1, 0] = torch.arange(1, groups + 1)
         tiles = torch.tensor([(first, min(TILE_TOKENS, length - first)) for first in range(0, length, TILE_TOKENS)])
         rows = torch.ones(length, dtype=torch.int64)
-        arrivals = torch.zeros(MAX_SPLIT_PROGRAMS, dtype=torch.int32)
-        step = (torch.arange(length), rows, rows[:1], tiles, torch.tensor([0, len(tiles)]), table, arrivals)
+        step = (torch.arange(length), rows, rows[:1], tiles, torch.tensor([0, len(tiles)]), table)
         return Step(*(x.to(device) for x in step)), self.allocate(groups + 1, length, device)

@@ -1,0 +1,44 @@
+"""Triton kernels for the ops. Each entry of `KERNELS` takes a `Launcher`, and then the op's own arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.triton import attention, linear, moe, rowwise, sampling
+from autodeploy.custom_ops.triton.launcher import Launcher, Target
+
+__all__ = ["KERNELS", "Launcher", "Target", "unsupported"]
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    ops.activate: rowwise.activate,
+    ops.add_rms_norm: rowwise.add_rms_norm,
+    ops.expert_linear: moe.expert_linear,
+    ops.fused_linear: linear.fused_linear,
+    ops.moe: moe.moe,
+    ops.paged_attention: attention.paged_attention,
+    ops.rms_norm: rowwise.rms_norm,
+    ops.route: moe.route,
+    ops.sample: sampling.sample,
+    torch.ops.aten.linear.default: linear.fused_linear,
+}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_MAX_ROW = 65536
+_MAX_EXPERTS = 4096
+
+
+def unsupported(op: Any, args: dict[str, Any], target: Target) -> str | None:
+    """Why `op`'s kernel cannot run on `target`, or None. Tensors in `args` need only a shape and a dtype."""
+    first = next(iter(args.values()))
+    if target.capability < 80:
+        return f"the kernels need an Ampere GPU or later, and this one has compute capability {target.capability / 10}"
+    if first.dtype not in _DTYPES:
+        return f"there is no kernel for {first.dtype}"
+    if op is ops.paged_attention:
+        return attention.unsupported(args["q"], args["k"], args["v"], target)
+    if (op in (ops.rms_norm, ops.add_rms_norm) or args.get("norm_eps")) and first.shape[-1] > _MAX_ROW:
+        return f"a norm can span at most {_MAX_ROW} features, not {first.shape[-1]}"
+    if op in (ops.moe, ops.expert_linear) and (count := args.get("up", args.get("weight")).shape[0]) > _MAX_EXPERTS:
+        return f"there can be at most {_MAX_EXPERTS} experts, not {count}"
+    return None

@@ -1,0 +1,154 @@
+"""Launches paged attention. The grids depend on padded sizes alone; the kernels read the real ones on the device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.step import TILE_TOKENS, Step
+from autodeploy.custom_ops.triton.decode import decode
+from autodeploy.custom_ops.triton.flash import Layout
+from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target, as_rows, cdiv, power_of_2
+from autodeploy.custom_ops.triton.prefill import append, prefill
+
+_MAX_SPLITS = 64
+_SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
+
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+    def within(
+        self, target: Target, key_block: int, value_block: int, itemsize: int, least_queries: int
+    ) -> "Blocks | None":
+        """Shrunk until it fits in shared memory."""
+        blocks = self._replace(queries=max(self.queries, least_queries))
+        while True:
+            queries, keys, warps, stages = blocks
+            buffers = stages if target.capability >= 90 and queries >= 64 else max(stages - 1, 1)
+            staged = (buffers * keys * (key_block + value_block) + queries * (key_block + keys)) * itemsize
+            if max(staged, queries * value_block * 4) <= target.shared_memory - 6144:
+                return blocks
+            if keys > 32 or (keys > 16 and queries <= max(least_queries, 32)):
+                blocks = blocks._replace(keys=keys // 2)
+            elif queries > least_queries:
+                blocks = blocks._replace(queries=queries // 2, warps=min(warps, 4))
+            elif stages > 1:
+                blocks = blocks._replace(stages=stages - 1)
+            else:
+                return None
+
+
+def _block(size: int) -> int:
+    return max(power_of_2(size), 16)
+
+
+def decode_blocks(pairs: int, layout: Layout, itemsize: int, target: Target) -> Blocks | None:
+    wanted = Blocks(16, 64, 4, 3) if pairs <= 256 or layout.value_block > 128 else Blocks(16, 32, 2, 3)
+    return wanted.within(target, layout.key_block, layout.value_block, itemsize, _block(layout.group))
+
+
+def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
+    wanted = (
+        Blocks(32, 32, 4, 2)
+        if itemsize == 4
+        else Blocks(64, 64, 4, 3)
+        if layout.value_block <= 128
+        else Blocks(64, 32, 8, 2)
+    )
+    return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
+
+
+def _layout(q: Any, k: Any, v: Any, *fixed: Any) -> Layout:
+    (heads, key_size), kv_heads, value_size = q.shape[2:], k.shape[2], v.shape[3]
+    return Layout(kv_heads, heads // kv_heads, key_size, value_size, _block(key_size), _block(value_size), *fixed)
+
+
+def unsupported(q: Any, k: Any, v: Any, target: Target) -> str | None:
+    layout = _layout(q, k, v, *[0] * 9)
+    if decode_blocks(1, layout, q.dtype.itemsize, target) and prefill_blocks(layout, q.dtype.itemsize, target):
+        return None
+    return f"{layout.group} heads of size {layout.key_size} in {q.dtype} do not fit in this GPU's shared memory"
+
+
+def paged_attention(
+    launch: Launcher,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    step: Sequence[Tensor],
+    group: int,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    cos_table: Tensor | None = None,
+    sin_table: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    norm_eps: float = 0.0,
+) -> Tensor:
+    positions, rows, single_rows, tiles, counts, page_table = Step(*step)
+    paging = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0))
+    rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
+    layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0)
+    out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
+    q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
+    shared, width = (out, k_cache, v_cache, page_table[group], positions, rows, counts), page_table.shape[2]
+
+    if len(tiles):
+        heads = min(power_of_2(layout.kv_heads), max(1, 1024 // layout.key_block))
+        rest = (cos_table, sin_table, k_norm, k.stride(0), v.stride(0), width)
+        launch(append, (tokens, cdiv(layout.kv_heads, heads)), k, v, *shared, *rest, L=layout, BH=heads, num_warps=2)
+        blocks = prefill_blocks(layout, q.element_size(), target)
+        assert blocks is not None
+        parts = cdiv(min(tokens, TILE_TOKENS) * layout.group, blocks.queries)
+        grid = (layout.kv_heads * parts, min(len(tiles), tokens // TILE_TOKENS + _SPARE_TILES))
+        rest = (tiles, sinks, cos_table, sin_table, q_norm, q.stride(0), width)
+        launch(prefill, grid, q, *shared, *rest, L=layout, **_options(blocks))
+
+    pairs, members = len(single_rows) * layout.kv_heads, power_of_2(layout.group)
+    blocks = decode_blocks(power_of_2(len(single_rows)) * layout.kv_heads, layout, q.element_size(), target)
+    assert blocks is not None
+    sharing = min(sharing_programs(blocks, target), pairs * _MAX_SPLITS, NUM_COUNTERS)
+    partials = q.new_empty(sharing * members * (layout.value_block + 4), dtype=torch.float32)
+    rest = (sinks, cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
+    splitting = {"BG": members, "MAX_SPLITS": _MAX_SPLITS, "SPLIT_KEYS": split_keys(blocks)}
+    grid = (max(pairs, sharing),)
+    launch(
+        decode,
+        grid,
+        q,
+        k,
+        v,
+        *shared,
+        *rest,
+        partials,
+        launch.counters,
+        sharing,
+        L=layout,
+        **splitting,
+        **_options(blocks),
+    )
+    return out
+
+
+def sharing_programs(blocks: Blocks, target: Target) -> int:
+    """How many programs the contexts are split among, when there are fewer contexts."""
+    return target.multiprocessors * 8 // blocks.warps
+
+
+def split_keys(blocks: Blocks) -> int:
+    """The fewest keys that are worth a program of their own."""
+    return 2 * blocks.keys
+
+
+def _options(blocks: Blocks) -> dict[str, int]:
+    return {"BQ": blocks.queries, "BT": blocks.keys, "num_warps": blocks.warps, "num_stages": blocks.stages}

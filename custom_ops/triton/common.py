@@ -1,0 +1,75 @@
+"""Pieces that several kernels share."""
+
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from autodeploy.custom_ops.activation import Activation
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """With dependent launch, a program starts while the kernel before it still runs.
+
+    Until this call it may read only what that kernel does not write. It must not write or return before it.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def arrive_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """Whether this program is the last of `expected` to arrive. The last one sees what the others stored before."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
+    if last:
+        tl.store(counter, 0)
+    return last
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    square = x * x  # the closed form cancels near zero
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.02, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@functools.cache
+def activation_constants(activation: str | None) -> dict[str, Any]:
+    function, gated, alpha, limit, shift = Activation.parse(activation) if activation else Activation("")
+    return {"FUNCTION": function, "GATED": gated, "ALPHA": alpha, "LIMIT": limit, "SHIFT": shift}
+
+
+@triton.jit
+def apply_activation(
+    gate: tl.tensor,
+    up: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """In float32. Comparisons, unlike minimum and maximum, let a NaN through."""
+    if LIMIT is not None:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if FUNCTION == "silu":
+        gate *= tl.sigmoid(ALPHA * gate)
+    elif FUNCTION == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif FUNCTION == "gelu_tanh":
+        gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif FUNCTION == "relu":
+        gate = tl.where(gate < 0, 0.0, gate)
+    elif FUNCTION == "relu2":
+        gate = tl.where(gate < 0, 0.0, gate * gate)
+    else:
+        tl.static_assert(FUNCTION == "")
+    if GATED:
+        gate *= up + SHIFT
+    return gate

@@ -1,0 +1,134 @@
+"""What the decode and prefill kernels share: preparing heads, addressing pages, and the online softmax."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from autodeploy.custom_ops.triton.common import tanh
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees no key yet makes no NaN
+
+
+class Layout(NamedTuple):
+    """What is fixed for a layer. Kernels take it as one compile-time constant."""
+
+    kv_heads: int
+    group: int
+    """Query heads for each KV head."""
+    key_size: int
+    value_size: int
+    key_block: int
+    value_block: int
+    """The two sizes, padded to powers of two."""
+    page_size: int
+    key_page_stride: int
+    value_page_stride: int
+    rotary_size: int
+    interleaved: bool
+    norm_eps: float
+    scale: float
+    window: int
+    """0: none."""
+    softcap: float
+    """0: none."""
+
+
+@triton.jit
+def load_heads(
+    heads: tl.tensor, positions: tl.tensor, norm: tl.tensor, cos: tl.tensor, sin: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    """Queries or keys, normalised and rotated. `heads` points at each one's start; both arguments are (n, 1)."""
+    d = tl.arange(0, L.key_block)[None, :]
+    inside = d < L.key_size
+    x = tl.load(heads + d, inside, 0.0)
+    if norm is not None or cos is not None:
+        wide = x.to(tl.float32)
+        if norm is not None:
+            scale = tl.rsqrt(tl.sum(wide * wide, 1) / L.key_size + L.norm_eps)[:, None]
+            wide *= scale * tl.load(norm + d, inside, 0.0).to(tl.float32)
+        if cos is not None:
+            turning = d < L.rotary_size
+            if L.interleaved:
+                partner, leads = d ^ 1, d % 2 == 0
+            else:
+                partner, leads = (d + L.rotary_size // 2) % L.rotary_size, d < L.rotary_size // 2
+            other = tl.load(heads + partner, turning, 0.0).to(tl.float32)
+            if norm is not None:
+                other *= scale * tl.load(norm + partner, turning, 0.0).to(tl.float32)
+            angle = positions * L.rotary_size + d
+            wide *= tl.load(cos + angle, turning, 1.0).to(tl.float32)
+            wide += tl.where(leads, -other, other) * tl.load(sin + angle, turning, 0.0).to(tl.float32)
+        x = wide.to(x.dtype)
+    return x
+
+
+@triton.jit
+def slots(
+    keys: tl.tensor, values: tl.tensor, pages: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    """Pointers to whole keys and values, for (n, 1) pages and positions."""
+    pages, within = pages.to(tl.int64), head * L.page_size + positions % L.page_size
+    keys += pages * L.key_page_stride + within * L.key_size + tl.arange(0, L.key_block)[None, :]
+    values += pages * L.value_page_stride + within * L.value_size + tl.arange(0, L.value_block)[None, :]
+    return keys, values
+
+
+@triton.jit
+def to_exponent(products: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Scores in base 2."""
+    if L.softcap > 0:
+        products = tanh(products * (L.scale / L.softcap)) * (L.softcap * LOG2_E)
+    else:
+        products *= L.scale * LOG2_E
+    return products
+
+
+@triton.jit
+def attend(
+    q: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    latest: tl.tensor,
+    L: tl.constexpr,
+    BT: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    """Fold the keys at positions `start` to `end` into a running softmax. No slot outside them is read.
+
+    Unless `MASKED`, they are whole blocks that every query sees. Otherwise each query is at its position `latest`.
+    """
+    key_inside = tl.arange(0, L.key_block)[None, :] < L.key_size
+    value_inside = tl.arange(0, L.value_block)[None, :] < L.value_size
+    for first in range(start, end, BT):
+        t = first + tl.arange(0, BT)
+        held = tl.minimum(t, end - 1) if MASKED else t
+        k, v = slots(keys, values, tl.load(table + held // L.page_size)[:, None], head, held[:, None], L)
+        k = tl.load(k) if L.key_size == L.key_block else tl.load(k, key_inside, 0.0)
+        scores = to_exponent(tl.dot(q, tl.trans(k), input_precision="ieee"), L)
+        if MASKED:
+            visible = t[None, :] <= tl.minimum(latest, end - 1)
+            if L.window > 0:
+                visible &= t[None, :] > latest - L.window
+            scores = tl.where(visible, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        v = tl.load(v) if L.value_size == L.value_block else tl.load(v, value_inside, 0.0)
+        out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
+    return top, total, out
+
+
+@triton.jit
+def finish(top: tl.tensor, total: tl.tensor, out: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads).to(tl.float32) * LOG2_E - top)
+    return out * (1 / total)[:, None]

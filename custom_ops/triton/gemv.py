@@ -1,0 +1,163 @@
+"""The product of one token with a matrix, or with its chosen experts' matrices. Bound by reading the weights."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, wait_for_inputs
+from autodeploy.custom_ops.triton.launcher import Launcher, cdiv, power_of_2
+
+
+class Strip(NamedTuple):
+    """A program reads `rows` rows of the weight, `depth` columns at a time."""
+
+    rows: int
+    depth: int
+    warps: int
+
+
+@triton.jit
+def _gemv(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    NORM: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    # A gated strip holds each output's gate row and then its up row.
+    PARTS: tl.constexpr = 2 if GATED else 1
+    line, k = tl.program_id(1).to(tl.int64), tl.arange(0, BK)
+    lane = tl.program_id(0) * BN + tl.arange(0, BN)
+    row = (tl.minimum(lane // PARTS, N - 1) + lane % PARTS * N).to(tl.int64)
+    if experts is not None:
+        wait_for_inputs(PDL)
+        row += tl.load(experts + line) * (PARTS * N)
+    strip = weight + row[:, None] * K + k[None, :]
+    tile = tl.load(strip, k[None, :] < K, 0.0, eviction_policy="evict_first")
+    if experts is None:
+        wait_for_inputs(PDL)
+
+    sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((BK,), tl.float32)
+    for start in tl.static_range(0, K, BK):
+        live = k < K - start
+        if start > 0:
+            tile = tl.load(strip + start, live[None, :], 0.0, eviction_policy="evict_first")
+        values = tl.load(x + line // CHOICES * K + start + k, live, 0.0).to(tl.float32)
+        if NORM:
+            squares += values * values
+        if norm_weight is not None:
+            values *= tl.load(norm_weight + start + k, live, 0.0).to(tl.float32)
+        sums += tile.to(tl.float32) * values[None, :]
+    result = tl.sum(sums, 1)
+    if NORM:
+        result *= tl.rsqrt(tl.sum(squares) / K + eps)
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (BN // 2, 2)))
+    else:
+        gate, up = result, result
+    gate = apply_activation(gate, up, FUNCTION, GATED, ALPHA, LIMIT, SHIFT)
+    n = tl.program_id(0) * (BN // PARTS) + tl.arange(0, BN // PARTS)
+    if residual is not None:
+        gate += tl.load(residual + line * N + n, n < N, 0.0).to(tl.float32)
+    tl.store(out + line * N + n, gate, n < N)
+
+
+def choose_strip(outputs: int, inputs: int) -> Strip:
+    depth = min(power_of_2(inputs), 1024)
+    return Strip(min(4096 // depth, 32), depth, 4)
+
+
+def gemv(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float | None = None,
+    experts: Tensor | None = None,
+    strip: Strip | None = None,
+) -> None:
+    """Contiguous matrices: each line of `out` from its line of `x`, and with `experts`, from that expert's weight."""
+    (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
+    rows, depth, warps = strip or choose_strip(outputs, inputs)
+    sizes = {"N": width, "K": inputs, "CHOICES": lines // len(x), "BN": rows, "BK": depth, "num_warps": warps}
+    options = sizes | activation_constants(activation) | {"NORM": norm_eps is not None}
+    tensors = (x, weight, bias, residual, norm_weight, experts, out)
+    launch(_gemv, (cdiv(outputs, rows), lines), *tensors, norm_eps or 0.0, **options)
+
+
+@triton.jit
+def _mix_gemv(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BC: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, choice, k = tl.program_id(1).to(tl.int64), tl.arange(0, BC), tl.arange(0, BK)[None, None, :]
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    pair = token * CHOICES + tl.minimum(choice, CHOICES - 1)
+    wait_for_inputs(PDL)
+    row = tl.load(experts + pair)[:, None] * N + tl.minimum(n, N - 1)[None, :]
+    sums = tl.zeros((BC, BN, BK), tl.float32)
+    for start in tl.static_range(0, K, BK):
+        tile = tl.load(weight + row[:, :, None] * K + start + k, k < K - start, 0.0, eviction_policy="evict_first")
+        values = tl.load(x + pair[:, None, None] * K + start + k, k < K - start, 0.0)
+        sums += tile.to(tl.float32) * values.to(tl.float32)
+    results = tl.sum(sums, 2)
+    if bias is not None:
+        results += tl.load(bias + row).to(tl.float32)
+    result = tl.sum(results * tl.load(shares + pair, choice < CHOICES, 0.0).to(tl.float32)[:, None], 0)
+    if residual is not None:
+        result += tl.load(residual + token * N + n, n < N, 0.0).to(tl.float32)
+    tl.store(out + token * N + n, result, n < N)
+
+
+def mix_gemv(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    experts: Tensor,
+    shares: Tensor,
+    strip: Strip | None = None,
+) -> None:
+    """For each token, the sum of its experts' products, each with its own line of `x` and weighted by its share."""
+    (tokens, choices), (_, outputs, inputs) = experts.shape, weight.shape
+    rows, depth, warps = strip or Strip(2, max(32, min(power_of_2(inputs), 2048 // power_of_2(choices))), 4)
+    sizes = {"N": outputs, "K": inputs, "CHOICES": choices, "BC": power_of_2(choices), "BN": rows, "BK": depth}
+    tensors = (x, weight, bias, residual, experts, shares, out)
+    launch(_mix_gemv, (cdiv(outputs, rows), tokens), *tensors, num_warps=warps, **sizes)

@@ -1,0 +1,180 @@
+"""The product of many tokens with a matrix, or with their experts' matrices, on tensor cores."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, arrive_last, wait_for_inputs
+from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, cdiv, power_of_2
+from autodeploy.custom_ops.triton.tiling import Tiling
+
+_BAND = tl.constexpr(8)  # token tiles that go through the weights together, to share them in L2
+
+
+class Groups(NamedTuple):
+    """Which (token, choice) pairs chose each expert."""
+
+    pairs: Tensor  # (experts, all pairs) int32, filled from the left
+    counts: Tensor  # (experts,) int32
+
+
+@triton.jit
+def _prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    out: tl.tensor,
+    M: int,
+    N: int,
+    K: int,
+    eps: float,
+    EXPERTS: tl.constexpr,
+    BE: tl.constexpr,
+    CHOICES: tl.constexpr,
+    NORM: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    # A gated tile holds each output's gate row and then its up row, so that one thread ends with both.
+    PARTS: tl.constexpr = 2 if GATED else 1
+    tile, column_tiles = tl.program_id(0), tl.cdiv(N * PARTS, BN)
+    if pairs is None:
+        band = tile // (_BAND * column_tiles) * _BAND
+        height, within = tl.minimum(tl.cdiv(M, BM) - band, _BAND), tile % (_BAND * column_tiles)
+        tile_m, tile_n = band + within % height, within // height
+    else:
+        tile_m, tile_n = tile // column_tiles, tile % column_tiles
+    lane = tile_n * BN + tl.arange(0, BN)
+    row = (tl.minimum(lane // PARTS, N - 1) + lane % PARTS * N).to(tl.int64)
+    span = tl.cdiv(K, BK * SPLITS) * BK
+    first = tl.program_id(1) * span
+    if PDL and PREFETCH > 0:
+        ahead = tl.minimum(first + tl.arange(0, PREFETCH) * (1024 // weight.dtype.element_ty.primitive_bitwidth), K - 1)
+        _prefetch(weight + row[:, None] * K + ahead[None, :])
+    wait_for_inputs(PDL)
+
+    if pairs is None:
+        m = tile_m * BM + tl.arange(0, BM)
+        live = m < M
+        m = tl.minimum(m, M - 1).to(tl.int64)
+    else:
+        e = tl.arange(0, BE)
+        sizes = tl.load(counts + e, e < EXPERTS, 0)
+        tiles = (sizes + (BM - 1)) // BM
+        before = tl.cumsum(tiles, 0) <= tile_m
+        expert = tl.sum(before.to(tl.int32)).to(tl.int64)
+        if expert >= EXPERTS:
+            return
+        place = (tile_m - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
+        size = tl.load(counts + expert)
+        live = place < size
+        m = tl.load(pairs + expert * M + tl.minimum(place, size - 1)).to(tl.int64)
+        row += expert * (PARTS * N)
+
+    k = first + tl.arange(0, BK)
+    inputs, weights = x + (m // CHOICES)[:, None] * K + k[None, :], weight + row[None, :] * K + k[:, None]
+    sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BK), tl.float32)
+    for start in range(0, tl.minimum(span, K - first), BK):
+        inside = k < K - start
+        a = tl.load(inputs) if EVEN_K else tl.load(inputs, inside[None, :], 0.0)
+        b = tl.load(weights) if EVEN_K else tl.load(weights, inside[:, None], 0.0)
+        if NORM:
+            wide = a.to(tl.float32)
+            squares += wide * wide
+            if norm_weight is not None:
+                a = (wide * tl.load(norm_weight + start + k[None, :], inside[None, :], 0.0).to(tl.float32)).to(b.dtype)
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+        inputs += BK
+        weights += BK
+
+    if SPLITS > 1:
+        cells = partials + tile * (SPLITS * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
+        tl.store(cells + tl.program_id(1) * (BM * BN), sums, live[:, None])
+        if not arrive_last(counters + tile, SPLITS):
+            return
+        sums = tl.zeros((BM, BN), tl.float32)
+        for split in tl.static_range(SPLITS):
+            sums += tl.load(cells + split * (BM * BN), live[:, None], 0.0, cache_modifier=".cg")
+    if NORM:
+        sums *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
+    if bias is not None:
+        sums += tl.load(bias + row).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, (BM, BN // 2, 2)))
+    else:
+        gate, up = sums, sums
+    gate = apply_activation(gate, up, FUNCTION, GATED, ALPHA, LIMIT, SHIFT)
+    n = tile_n * (BN // PARTS) + tl.arange(0, BN // PARTS)
+    where, stored = m[:, None] * N + n[None, :], live[:, None] & (n < N)[None, :]
+    if residual is not None:
+        gate += tl.load(residual + where, stored, 0.0).to(tl.float32)
+    tl.store(out + where, gate, stored)
+
+
+def matmul(
+    launch: Launcher,
+    tiling: Tiling,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float | None = None,
+    groups: Groups | None = None,
+) -> None:
+    """Contiguous matrices: each line of `out` from its line of `x`, and with `groups`, from its expert's weight."""
+    (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
+    experts = len(weight) if groups else 0
+    tiles = (min(lines, lines // tiling.tokens + experts) if groups else cdiv(lines, tiling.tokens)) * cdiv(
+        outputs, tiling.rows
+    )
+    partials = counters = None
+    if tiling.splits > 1:
+        assert norm_eps is None and tiles <= NUM_COUNTERS
+        partials = x.new_empty(tiles * tiling.splits * tiling.tokens * tiling.rows, dtype=torch.float32)
+        counters = launch.counters
+    tensors = (x, weight, bias, residual, norm_weight, *(groups or (None, None)), partials, counters, out)
+    launch(
+        _matmul,
+        (tiles, tiling.splits),
+        *(*tensors, lines, width, inputs, norm_eps or 0.0),
+        EXPERTS=experts,
+        BE=power_of_2(experts),
+        CHOICES=lines // len(x),
+        NORM=norm_eps is not None,
+        **activation_constants(activation),
+        BM=tiling.tokens,
+        BN=tiling.rows,
+        BK=tiling.depth,
+        SPLITS=tiling.splits,
+        EVEN_K=inputs % tiling.depth == 0,
+        PREFETCH=tiling.prefetch,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )

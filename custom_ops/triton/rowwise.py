@@ -1,0 +1,103 @@
+"""Norms and activations, on their own."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.custom_ops.activation import Activation
+from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, wait_for_inputs
+from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    num_rows: int,
+    x_stride: int,
+    residual_stride: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROUND_FIRST: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    live = (row < num_rows) & (column < WIDTH)
+    wait_for_inputs(PDL)
+    values = tl.load(x + row * x_stride + column, live, 0.0).to(tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + row * residual_stride + column, live, 0.0).to(tl.float32)
+        values = values.to(total.dtype.element_ty)
+        tl.store(total + row * WIDTH + column, values, live)
+        values = values.to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
+    if weight is not None:
+        if ROUND_FIRST:
+            values = values.to(out.dtype.element_ty).to(tl.float32)
+        values *= gain
+    tl.store(out + row * WIDTH + column, values, live)
+
+
+def _normalise(
+    launch: Launcher, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, round_first: bool
+) -> tuple[Tensor, Tensor | None]:
+    out, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    x, residual = as_rows(x), None if residual is None else as_rows(residual)
+    (count, width), block = x.shape, power_of_2(x.shape[1])
+    rows = max(1, 1024 // block)
+    strides = (x.stride(0), 0 if residual is None else residual.stride(0))
+    sizes = {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(max(block // 512, 4), 32)}
+    tensors = (x, residual, None if weight is None else weight.contiguous(), out, total)
+    launch(_rms_norm, (cdiv(count, rows),), *tensors, count, *strides, eps, ROUND_FIRST=round_first, **sizes)
+    return out, total
+
+
+def rms_norm(launch: Launcher, x: Tensor, weight: Tensor | None, eps: float, round_first: bool = False) -> Tensor:
+    return _normalise(launch, x, None, weight, eps, round_first)[0]
+
+
+def add_rms_norm(
+    launch: Launcher, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, round_first: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    return _normalise(launch, x, residual, weight, eps, round_first)
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    x_stride: int,
+    width: int,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(width, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    wait_for_inputs(PDL)
+    gate = tl.load(x + row * x_stride + column, column < width, 0.0).to(tl.float32)
+    up = tl.load(x + row * x_stride + width + column, column < width, 0.0).to(tl.float32) if GATED else gate
+    tl.store(
+        out + row * width + column, apply_activation(gate, up, FUNCTION, GATED, ALPHA, LIMIT, SHIFT), column < width
+    )
+
+
+def activate(launch: Launcher, x: Tensor, activation: str) -> Tensor:
+    width = Activation.parse(activation).width(x.shape[-1])
+    out, x = x.new_empty((*x.shape[:-1], width)), as_rows(x)
+    grid = (len(x) * cdiv(width, 1024),)
+    launch(_activate, grid, x, out, x.stride(0), width, BLOCK=1024, **activation_constants(activation))
+    return out

@@ -1,0 +1,22 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import cross_compile
+
+
+def compile_for(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, cross_compile.__file__, *map(str, arguments)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return int(result.stdout.split()[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", cross_compile.TARGETS)
+def test_kernels_compile_and_fit(capability):
+    thorough = ["thorough"] if capability in (86, 90) else []  # the least shared memory, and the most features
+    assert compile_for(capability, *thorough) >= 15

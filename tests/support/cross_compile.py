@@ -1,0 +1,78 @@
+"""Compiles the kernels for a GPU that is not here, and checks that each fits its shared memory.
+
+Run as a script with a compute capability, in a process in which Triton's interpreter is off.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.triton import KERNELS, Launcher, Target
+
+TARGETS = {
+    80: Target(80, 166912, 108),
+    86: Target(86, 101376, 72),
+    89: Target(89, 101376, 46),
+    90: Target(90, 232448, 132),
+}
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class Compiler(Launcher):
+    count = 0
+
+    def __call__(self, kernel, grid, *args, **options):
+        pdl = self.target.dependent_launch
+        compiled = kernel.warmup(*args, grid=grid, PDL=pdl, launch_pdl=pdl, **options)
+        assert compiled.metadata.shared <= self.target.shared_memory, (compiled.name, compiled.metadata.shared, options)
+        self.count += 1
+
+
+def attention_arguments(dtype, heads, kv_heads, size, tiles, extras):
+    q, k = (torch.empty(1, 512, count, size, dtype=dtype) for count in (heads, kv_heads))
+    cache, ints = torch.empty(2, kv_heads, 16, size, dtype=dtype), torch.empty(512, dtype=torch.int64)
+    step = (ints, ints, ints[: 1 if extras else 512], ints.view(-1, 2)[:tiles], ints[:2], ints.int().view(1, 2, -1))
+    table, gain = torch.empty(4, size, dtype=dtype), torch.empty(size, dtype=dtype)
+    options = (512, 30.0, gain, table, table, False, gain, gain, 1e-6) if extras else ()
+    return q, k, k, cache, cache, step, 0, 0.1, *options
+
+
+def calls(dtype, thorough):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    for tokens in (1, 8, 32, 64, 128, 256, 1024) if thorough else (1, 8, 1024):
+        x, weight = empty(tokens, 1024), empty(2048, 1024)
+        yield ops.fused_linear, (x, weight, empty(2048), "gelu gated", None, empty(1024), 1e-6)
+        if tokens <= 64:
+            yield ops.fused_linear, (x, weight, None, None, empty(tokens, 2048))
+        if thorough or tokens == 1:
+            experts = torch.empty(tokens, 2, dtype=torch.int64)
+            yield ops.moe, (x, experts, empty(tokens, 2), empty(8, 512, 1024), empty(8, 1024, 256), "silu gated")
+    yield ops.add_rms_norm, (x, x, empty(1024), 1e-6, True)
+    yield ops.activate, (x, "gelu_tanh gated limit=7.0")
+    yield ops.route, (empty(4, 128), 8, True)
+    yield ops.sample, (empty(4, 50257), torch.empty(4, 8, dtype=torch.float64), torch.empty(4, dtype=torch.int64))
+    yield ops.paged_attention, attention_arguments(dtype, 32, 8, 128, 4, False)
+    if thorough:
+        for sizes in ((8, 4, 256), (32, 8, 64), (32, 32, 80), (8, 1, 512)):
+            yield ops.paged_attention, attention_arguments(dtype, *sizes, 4, True)
+
+
+if __name__ == "__main__":
+    capability, thorough = int(sys.argv[1]), "thorough" in sys.argv
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    compiler = Compiler(TARGETS[capability], torch.device("cpu"))
+    for dtype in (torch.bfloat16, torch.float32) if thorough else (torch.bfloat16,):
+        for op, args in calls(dtype, thorough):
+            KERNELS[op](compiler, *args)
+    print(compiler.count, "kernels")
