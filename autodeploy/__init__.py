@@ -4,9 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autodeploy.errors import AutoDeployError, EngineError, ModelLoadError, UnsupportedModelError
+    from autodeploy.errors import (
+        AutoDeployError,
+        EngineError,
+        ModelLoadError,
+        NotEnoughMemoryError,
+        OptionError,
+        UnsupportedModelError,
+    )
     from autodeploy.frontend.export import export
     from autodeploy.llm import LLM
+    from autodeploy.options import CudaGraphConfig, KvCacheConfig
+    from autodeploy.runtime.handle import RequestHandle
     from autodeploy.runtime.outputs import CompletionOutput, Logprob, RequestOutput
     from autodeploy.runtime.params import SamplingParams
 
@@ -15,9 +24,14 @@ __all__ = [
     "LLM",
     "AutoDeployError",
     "CompletionOutput",
+    "CudaGraphConfig",
     "EngineError",
+    "KvCacheConfig",
     "Logprob",
     "ModelLoadError",
+    "NotEnoughMemoryError",
+    "OptionError",
+    "RequestHandle",
     "RequestOutput",
     "SamplingParams",
     "UnsupportedModelError",
@@ -28,7 +42,10 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "runtime.params",
+    "RequestHandle": "runtime.handle",
     "export": "frontend.export",
+    **dict.fromkeys(["CudaGraphConfig", "KvCacheConfig"], "options"),
+    **dict.fromkeys(["NotEnoughMemoryError", "OptionError"], "errors"),
     **dict.fromkeys(["CompletionOutput", "Logprob", "RequestOutput"], "runtime.outputs"),
     **dict.fromkeys(["AutoDeployError", "EngineError", "ModelLoadError", "UnsupportedModelError"], "errors"),
 }

@@ -1,6 +1,6 @@
 """The result of compiling: plain data, with no reference to the model's code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ class CompiledModel:
     cache_layout: CacheLayout
     info: ModelInfo
     max_seq_len: int
+    code_stamps: dict[str, str] = field(default_factory=dict)
+    """A digest of each source file that defines one of the model's modules."""
 
     @property
     def weight_bytes(self) -> int:

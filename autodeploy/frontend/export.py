@@ -1,6 +1,7 @@
 """Exports a model, without its weights, to a graph with a dynamic number of tokens."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -39,6 +40,8 @@ class Exported:
     info: ModelInfo
     max_seq_len: int
     """The longest sequence for which the graph is known to compute what the model does."""
+    code_files: set[str]
+    """The source files that define the model's modules."""
 
     def fill(self, checkpoint: Checkpoint) -> None:
         """Give the graph its real weights."""
@@ -85,7 +88,8 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         recipes = key_mapping.own_recipes(model)
     else:
         recipes = key_mapping.checkpoint_recipes(model, checkpoint, used)
-    return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length)
+    files = {getattr(sys.modules.get(type(module).__module__), "__file__", None) or "" for module in model.modules()}
+    return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length, files)
 
 
 class _Logits(nn.Module):

@@ -29,6 +29,14 @@ def find_model(model: str | PathLike[str], revision: str | None = None, *, weigh
     return folder
 
 
+def local_folder(name: str) -> Path | None:
+    """The folder of the small files that go with a loaded model's `name_or_path`, if there is one."""
+    try:
+        return find_model(name, weights=False) if name else None
+    except ModelLoadError:
+        return None
+
+
 def _download(model: str, revision: str | None, weights: bool) -> Path:
     # Asked for alone, because a snapshot's errors do not tell a gated model from a lost connection.
     folder = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent

@@ -23,7 +23,7 @@ _masks: ContextVar[list[tuple[Tensor, Predicate]]] = ContextVar("masks")
 
 @contextmanager
 def tracing(model: Any) -> Iterator[list[tuple[Tensor, Predicate]]]:
-    """Switch `model` to our functions. Until `window_of` has been applied, each op's window is an index into the list."""
+    """Switch `model` to our functions. Until `window_of` is applied, each op's window is an index into the list."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _mask)
     ExpertsInterface.register(NAME, _experts)

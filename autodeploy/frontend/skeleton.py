@@ -30,9 +30,11 @@ def quiet_transformers() -> Iterator[None]:
     """Its advice is about calls that we make, not the user."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    hook = transformers.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
+        transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(level)
 
 

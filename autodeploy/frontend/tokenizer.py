@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.errors import ModelLoadError, OptionError, first_line
+from autodeploy.frontend.hub import local_folder
+from autodeploy.frontend.info import ModelSource
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 
@@ -12,6 +14,23 @@ _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tikt
 def has_tokenizer(folder: Path) -> bool:
     """transformers builds an empty tokenizer for a folder with none, which would turn every prompt into nothing."""
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+
+
+def choose_tokenizer(source: ModelSource, given: Any) -> Any:
+    """The user's tokenizer, as an object, id or folder, or else the model's own. None if it has none."""
+    if isinstance(given, str | PathLike):
+        given = load_tokenizer(given, source.trust_remote_code)
+    elif given is None:
+        folder = source.folder or local_folder(getattr(source.model, "name_or_path", ""))
+        if folder is None or not has_tokenizer(folder):
+            return None
+        given = load_tokenizer(folder, source.trust_remote_code)
+    if not hasattr(given, "backend_tokenizer"):
+        raise OptionError(
+            f"{type(given).__name__} is not a transformers tokenizer backed by the tokenizers library. "
+            "Give one that is as `tokenizer`, or set skip_tokenizer_init and pass token ids."
+        )
+    return given
 
 
 def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool) -> Any:
@@ -35,6 +54,7 @@ def render_chat(tokenizer: Any, messages: Any, **template_options: Any) -> str:
     if not isinstance(messages, list | tuple) or not messages:
         raise OptionError("A conversation is a list of messages such as {'role': 'user', 'content': 'Hi'}.")
     plain = [_as_text(message) for message in messages]
+    template_options.setdefault("add_generation_prompt", not template_options.get("continue_final_message"))
     try:
         return tokenizer.apply_chat_template(plain, tokenize=False, **template_options)
     except Exception as error:

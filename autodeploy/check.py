@@ -1,0 +1,138 @@
+"""Compares an engine with transformers, through the same paths that serve requests."""
+
+import dataclasses
+import math
+import random
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, NamedTuple
+
+import torch
+
+from autodeploy.errors import OptionError
+from autodeploy.frontend.hub import find_model
+from autodeploy.frontend.info import ModelSource
+from autodeploy.llm import LLM
+from autodeploy.progress import Phases
+from autodeploy.runtime.outputs import RequestOutput
+from autodeploy.runtime.params import SamplingParams
+from autodeploy.validation import integer
+
+FLOAT32_TOLERANCE = 1e-3
+NARROW_FACTOR = 1.5
+_WORST_FACTOR = 3.0  # one sequence's mean is noisier than the mean of all
+_TOP = 4
+_TEXT = (
+    "The river rose overnight, and by morning the lower field was a lake. Nobody in the village was surprised. "
+    "A compiler reads a program, checks it, and writes another that does the same work in less time. "
+    "To make the dough, mix 500 g of flour with 350 g of water, then leave it for two hours. "
+    "def mean(values):\n    return sum(values) / len(values)\n"
+    "Q: Which planet is nearest to the Sun? A: Mercury, at about 58 million kilometres. "
+)
+
+
+class Comparison(NamedTuple):
+    """Mean absolute differences from the float32 logprobs of transformers."""
+
+    name: str
+    error: float
+    own_error: float | None
+    """That of transformers itself in the same dtype: the smaller of its eager and sdpa paths. None in float32."""
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    dtype: torch.dtype
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+
+class _Case(NamedTuple):
+    tokens: list[int]
+    prompt_length: int
+    wanted: torch.Tensor  # (positions, 1 + _TOP): the next token, then our likeliest
+    ours: torch.Tensor
+
+
+def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int = 400, **options: Any) -> CheckResult:
+    """Generate with `LLM(model, **options)`, and score the same tokens with transformers.
+
+    Prompts have up to `prompt_length` tokens. Outputs differ in length, so the batch shrinks from `sequences` to one.
+    """
+    if not isinstance(model, str | PathLike) or options.get("skip_loading_weights"):
+        raise OptionError("check needs a checkpoint that transformers can load too: an id or a folder, with weights.")
+    sequences, prompt_length = integer("sequences", sequences, 1, 4096), integer("prompt_length", prompt_length, 2)
+    with LLM(model, **options) as llm:
+        chosen, phases = llm.options, Phases(llm.options.verbose)
+        with phases("Generate"):
+            cases = [
+                _case(result) for result in llm.generate(*_requests(llm, sequences, prompt_length), use_tqdm=False)
+            ]
+
+    from autodeploy.frontend.reference import reference_logprobs
+
+    source = ModelSource(
+        find_model(model, chosen.revision), torch.float32, chosen.trust_remote_code, chosen.model_kwargs
+    )
+    inputs = [(case.tokens, case.wanted) for case in cases]
+    with phases("transformers in float32", len(cases)) as advance:
+        (reference,) = reference_logprobs(source, chosen.device, ["eager"], inputs, advance)
+    peers = []
+    if chosen.dtype != torch.float32:
+        with phases("transformers in 16 bits", 2 * len(cases)) as advance:
+            narrow = dataclasses.replace(source, dtype=chosen.dtype)
+            peers = reference_logprobs(narrow, chosen.device, ["eager", "sdpa"], inputs, advance)
+
+    ours, *theirs = (_errors(cases, values, reference) for values in ([case.ours for case in cases], *peers))
+    comparisons = []
+    for name, error in ours.items():
+        own = min((errors[name] for errors in theirs if math.isfinite(errors[name])), default=None)
+        factor = _WORST_FACTOR if name == "worst sequence" else NARROW_FACTOR
+        comparisons.append(Comparison(name, error, own, FLOAT32_TOLERANCE if own is None else factor * own))
+    return CheckResult(chosen.dtype, comparisons)
+
+
+def _requests(llm: LLM, count: int, longest: int) -> tuple[list[list[int]], list[SamplingParams]]:
+    chance, limit = random.Random(0), llm.options.max_seq_len or longest
+    pool = llm.tokenizer.encode(_TEXT) if llm.tokenizer else chance.choices(range(llm.vocab_size), k=997)
+    prompts, params = [], []
+    for index in range(count):
+        share = (index + 1) / count
+        length, start = max(1, min(round(longest**share) + 1, limit * 2 // 3)), chance.randrange(len(pool))
+        prompts.append([pool[(start + offset) % len(pool)] for offset in range(length)])
+        new = min(16 + round(48 * chance.random()) + 24 * (index == count - 1), limit - length)
+        params.append(
+            SamplingParams(
+                max_tokens=new, temperature=1.0, seed=index, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP
+            )
+        )
+    return prompts, params
+
+
+def _case(result: RequestOutput) -> _Case:
+    output = result.outputs[0]
+    entries = [
+        list(entry.items())[:_TOP] for entry in (*(output.prompt_logprobs or ()), *(output.logprobs or ())) if entry
+    ]
+    wanted = torch.tensor([[token for token, _ in entry] for entry in entries])
+    ours = torch.tensor([[value.logprob for _, value in entry] for entry in entries])
+    return _Case((result.prompt_token_ids + output.token_ids)[:-1], len(result.prompt_token_ids), wanted, ours)
+
+
+def _errors(cases: list[_Case], values: list[torch.Tensor], reference: list[torch.Tensor]) -> dict[str, float]:
+    errors = [(got - want).abs().where(got != want, 0) for got, want in zip(values, reference, strict=True)]
+    parts = [error.tensor_split([case.prompt_length]) for case, error in zip(cases, errors, strict=True)]
+    prefill, decode = (float(torch.cat(part).mean()) for part in zip(*parts, strict=True))
+    return {
+        "prefill": prefill,
+        "decode": decode,
+        "worst sequence": float(torch.stack([e.mean() for e in errors]).max()),
+    }

@@ -1,0 +1,70 @@
+"""The flags that every command which builds an engine shares."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from autodeploy.errors import OptionError
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.", show_default=False)]
+
+_FLAGS: dict[str, tuple[type, str]] = {
+    "config": (Path, "A YAML file of LLM's options. Flags win over it."),
+    "device": (str, "cpu, cuda or cuda:N. Default: the GPU, if there is one."),
+    "dtype": (str, "bfloat16, float16 or float32. Default: the checkpoint's on a GPU, float32 on a CPU."),
+    "max_batch_size": (int, "The most sequences that run at once."),
+    "max_num_tokens": (int, "The most tokens in one step."),
+    "max_seq_len": (int, "The longest prompt and output together."),
+    "compile_backend": (str, "torch-simple, torch-compile, torch-cudagraph or torch-opt."),
+    "attn_backend": (str, "triton or torch."),
+    "revision": (str, "A branch, tag or commit on the Hub."),
+    "tokenizer": (str, "Another id or folder to take the tokenizer from."),
+    "trust_remote_code": (bool, "Run Python code from the model's repository."),
+    "skip_loading_weights": (bool, "Use random weights."),
+}
+
+
+def flag(name: str, description: str, **settings: Any) -> Any:
+    """An option that can be spelled with dashes or, as in TensorRT-LLM, with underscores."""
+    spellings = dict.fromkeys(f"--{spelling}" for spelling in (name.replace("_", "-"), name))
+    return typer.Option(*spellings, help=description, **settings)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise OptionError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(content := {} if content is None else content, dict) or not all(
+        isinstance(key, str) for key in content
+    ):
+        raise OptionError(f"{path} must hold options as `name: value` lines.")
+    return content
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the shared flags. It receives those that were set as its `options`, a dict for `LLM`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
+        config = read_config(given.pop("config")) if "config" in given else {}
+        command(**arguments, options=config | given)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
+    annotations: dict[str, Any] = {
+        name: Annotated[kind | None, flag(name, text, rich_help_panel="Engine")]
+        for name, (kind, text) in _FLAGS.items()
+    }
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a)
+        for name, a in annotations.items()
+    ]
+    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    return run

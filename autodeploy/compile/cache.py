@@ -1,0 +1,91 @@
+"""Compiles a model, or finds it compiled. The cache is disposable: an entry that cannot be used is made again."""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autodeploy.compile import storage
+from autodeploy.compile.model import CompiledModel
+from autodeploy.frontend.info import ModelSource
+from autodeploy.progress import Phases
+from autodeploy.weights.checkpoint import Checkpoint
+
+_COMPILER = ("compile", "custom_ops", "frontend", "transforms", "weights")
+_log = logging.getLogger("autodeploy")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "autodeploy")
+    return Path(os.environ.get("AUTODEPLOY_CACHE") or default).expanduser()
+
+
+def compile_model(
+    source: ModelSource,
+    checkpoint: Checkpoint,
+    phases: Phases,
+    max_seq_len: int | None = None,
+    transforms: Any = None,
+    verify: bool = False,
+    use_cache: bool = True,
+) -> CompiledModel:
+    key = _key(source, checkpoint, max_seq_len, transforms) if use_cache and not verify else None
+    path = cache_folder() / f"{key}.safetensors" if key else None
+    if path and os.path.isfile(path):
+        with phases("Read the compiled model"), suppress(Exception):
+            model = storage.load(path)
+            if model.code_stamps == stamps(model.code_stamps):
+                return model
+
+    with phases("Export the graph"):
+        # Imported here, so that a warm start never loads the passes or transformers' modelling code.
+        from autodeploy.compile.pipeline import compile_exported, plan_passes
+        from autodeploy.frontend.export import export_source
+
+        plan_passes(transforms, 1)  # a mistake in it should not wait for the export
+        exported = export_source(source, checkpoint, max_seq_len)
+    with phases("Run the passes"):
+        if verify:
+            exported.fill(checkpoint)
+        model, _ = compile_exported(exported, transforms, verify)
+        model.code_stamps = stamps(exported.code_files)
+        if path:
+            _store(model, path)
+    return model
+
+
+def stamps(files: Any) -> dict[str, str]:
+    return {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in sorted(files) if os.path.isfile(file)}
+
+
+def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, transforms: Any) -> str | None:
+    """A digest of all that shapes the result. None when the user's own code does, since that can change unseen."""
+    if source.folder is None or source.trust_remote_code:
+        return None
+    try:
+        options = json.dumps([source.model_kwargs, transforms], sort_keys=True)
+    except TypeError:
+        return None
+    package = Path(__file__).parent.parent
+    files = [file for folder in _COMPILER for file in sorted((package / folder).glob("*.py"))]
+    files += [file for name in ("config.json", "generation_config.json") if (file := source.folder / name).is_file()]
+    tensors = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in checkpoint.items())
+    facts = (torch.__version__, version("transformers"), options, source.dtype, source.random_weights, max_seq_len)
+    return hashlib.sha256(repr((facts, tensors, [file.read_bytes() for file in files])).encode()).hexdigest()[:32]
+
+
+def _store(model: CompiledModel, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            storage.save(model, Path(folder, path.name))
+            Path(folder, path.name).replace(path)
+    except Exception as error:
+        _log.warning("The compiled model was not cached, so the next start will compile it again: %s", error)

@@ -1,0 +1,91 @@
+"""Gives `torch.compile` the runs of plain ops between kernels. Equal runs, as in repeated layers, compile once."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from autodeploy import custom_ops as ops
+
+_MIN_OPS = 2  # one op alone has nothing to fuse with
+_CAST = torch.ops.aten.to.dtype
+
+
+class Island:
+    """Compiled at its first call, for any number of tokens."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._axes = [_token_axes(node) for node in graph.find_nodes(op="placeholder")]
+        self._compiled = torch.compile(GraphModule({}, graph).forward, fullgraph=True, dynamic=False)
+        self._warm = False
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        inputs = tuple(x.detach() for x in inputs)  # or Dynamo would guard on what each is a view of
+        if self._warm:
+            return self._compiled(*inputs)
+        for x, axes in zip(inputs, self._axes, strict=True):
+            for axis in axes:
+                torch._dynamo.maybe_mark_dynamic(x, axis)
+        self._warm = True
+        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return self._compiled(*inputs)
+
+
+def _token_axes(node: Node) -> list[int]:
+    return [axis for axis, size in enumerate(node.meta["spec"].shape) if size == -1]
+
+
+def _computes(node: Node) -> bool:
+    return hasattr(node.target, "is_view") and "spec" in node.meta and (not node.target.is_view or node.target is _CAST)
+
+
+def find_islands(graph: Graph, has_kernel: Callable[[Node], bool]) -> Iterator[list[Node]]:
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    for is_kernel, group in itertools.groupby(calls, has_kernel):
+        run = list(group)
+        if is_kernel or sum(map(_computes, run)) < _MIN_OPS:
+            continue
+        inside: set[Node] = set()
+        for node in reversed(run):
+            unpacks_outsider = node.target is operator.getitem and node.args[0] not in run
+            if _computes(node) or (not unpacks_outsider and not inside.isdisjoint(node.users)):
+                inside.add(node)
+        inside |= {node for node in run if node.target is operator.getitem and node.args[0] in inside}
+        yield [node for node in run if node in inside]
+
+
+def compile_islands(graph: Graph, has_kernel: Callable[[Node], bool]) -> None:
+    """Replace each island by a call of an `Island`."""
+    islands: dict[str, Island] = {}
+    for nodes in list(find_islands(graph, has_kernel)):
+        inputs = list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in nodes))
+        outputs = [node for node in nodes if any(user not in nodes for user in node.users)]
+        inner = _extract(inputs, nodes, outputs)
+        key = f"{inner} {[x.meta['spec'] for x in inputs]}"
+        if key not in islands:
+            islands[key] = Island(inner)
+        for x in inputs:
+            if x > nodes[0]:
+                nodes[0].prepend(x)  # a weight, or a result of the kernel before
+        with graph.inserting_before(nodes[0]):
+            call = graph.create_node("call_function", islands[key], tuple(inputs), name="island")
+            for index, output in enumerate(outputs):
+                output.replace_all_uses_with(graph.call_function(operator.getitem, (call, index)), propagate_meta=True)
+        for node in reversed(nodes):
+            graph.erase_node(node)
+
+
+def _extract(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Graph:
+    graph = Graph()
+    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    for node, copy in copies.items():
+        copy.meta["spec"] = node.meta["spec"]
+    for node in nodes:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.call_function(ops.REFERENCES.get(node.target, node.target), args, kwargs)  # type: ignore
+    graph.output(tuple(copies[node] for node in outputs))
+    return graph

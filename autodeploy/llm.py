@@ -1,0 +1,143 @@
+"""The engine as users meet it."""
+
+import dataclasses
+import time
+import weakref
+from os import PathLike
+from typing import Any, Self
+
+import torch
+
+from autodeploy.compile.cache import compile_model
+from autodeploy.errors import OptionError
+from autodeploy.frontend.hub import find_model
+from autodeploy.frontend.info import ModelSource, open_weights
+from autodeploy.frontend.tokenizer import choose_tokenizer, render_chat
+from autodeploy.options import Options
+from autodeploy.progress import Phases, progress_bar
+from autodeploy.prompts import Intake, is_single
+from autodeploy.runtime.engine import Engine, Stats
+from autodeploy.runtime.handle import RequestHandle
+from autodeploy.runtime.params import SamplingParams
+from autodeploy.startup import start_engine
+
+
+class LLM:
+    """Compiles `model`, a Hub id, a folder or a loaded transformers model, and starts an engine for it.
+
+    Every method can be called from any thread. docs/api.md lists the options.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
+        started, chosen = time.perf_counter(), Options(tokenizer=tokenizer, **options)
+        phases, is_name = Phases(chosen.verbose), isinstance(model, str | PathLike)
+        phases.say(f"Starting {model if is_name else type(model).__name__} on {chosen.device}")
+        if is_name:
+            with phases("Find the model's files"):
+                model = find_model(model, chosen.revision, weights=not chosen.skip_loading_weights)
+        kwargs = dict(chosen.model_kwargs)
+        source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, kwargs, chosen.skip_loading_weights)
+        checkpoint = open_weights(source)
+        self.tokenizer = None
+        if not chosen.skip_tokenizer_init:
+            with phases("Load the tokenizer"):
+                self.tokenizer = choose_tokenizer(source, tokenizer)
+        compiled = compile_model(
+            source,
+            checkpoint,
+            phases,
+            chosen.max_seq_len,
+            chosen.transforms,
+            chosen.verify_passes,
+            chosen.compile_cache,
+        )
+        self._engine = start_engine(compiled, checkpoint, chosen, phases)
+        self._close = weakref.finalize(self, _close, self._engine, chosen.device)
+
+        length = self._engine.limits.max_seq_len
+        self._intake = Intake(compiled.info, self.tokenizer, length, lowered=length < compiled.max_seq_len)
+        self.options = dataclasses.replace(chosen, dtype=compiled.info.dtype, max_seq_len=length)
+        """The options in force, with every automatic choice filled in."""
+        self.vocab_size = compiled.info.vocab_size
+        self.startup_seconds = phases.seconds
+        """By phase."""
+        dtype = str(compiled.info.dtype).removeprefix("torch.")
+        phases.say(
+            f"Ready in {time.perf_counter() - started:.1f} s: {dtype}, {chosen.attn_backend}, {chosen.compile_backend}"
+        )
+
+    def generate(self, inputs: Any, sampling_params: Any = None, use_tqdm: bool = True) -> Any:
+        """Complete a prompt, or a sequence of them: a `RequestOutput`, or a list in the same order.
+
+        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. `sampling_params` may be a list.
+        """
+        single = is_single(inputs)
+        handles = self._submit([inputs] if single else list(inputs), sampling_params, streaming=False)
+        try:
+            with progress_bar("Generating", len(handles), use_tqdm and self.options.verbose) as advance:
+                results = []
+                for handle in handles:
+                    results.append(handle.result())
+                    advance(1)
+        finally:
+            for handle in handles:
+                handle.abort()
+        return results[0] if single else results
+
+    def generate_async(
+        self, inputs: Any, sampling_params: SamplingParams | None = None, streaming: bool = False
+    ) -> RequestHandle:
+        """Submit one prompt, and return at once."""
+        return self._submit([inputs], sampling_params, streaming)[0]
+
+    def chat(self, messages: Any, sampling_params: Any = None, use_tqdm: bool = True, **template_options: Any) -> Any:
+        """The assistant's reply to a conversation, or to each of a list of them. See `chat_prompt` for the options."""
+        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        prompts = [self.chat_prompt(one, **template_options) for one in (messages if several else [messages])]
+        return self.generate(prompts if several else prompts[0], sampling_params, use_tqdm)
+
+    def chat_prompt(self, messages: Any, **template_options: Any) -> dict[str, Any]:
+        """A conversation as a prompt. Options such as `tools` and `chat_template` go to `apply_chat_template`."""
+        if self.tokenizer is None:
+            raise OptionError("This engine has no tokenizer, so it cannot chat. Pass `tokenizer` to LLM.")
+        text = render_chat(self.tokenizer, messages, **template_options)
+        return {"prompt": text, "prompt_token_ids": self._intake.encode(text, add_special_tokens=False)}
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def check_health(self) -> None:
+        """Raise `EngineError`, with the cause, if the engine has failed or been shut down."""
+        self._engine.check_health()
+
+    def shutdown(self) -> None:
+        """Fail what is pending, and release the memory. Collection and interpreter exit do the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _submit(self, prompts: list[Any], params: Any, streaming: bool) -> list[RequestHandle]:
+        """All or none: every prompt is checked before the first is submitted."""
+        self._engine.check_health()
+        shared = None if isinstance(params, list | tuple) else self._intake.check(params)
+        if shared is None and len(params) != len(prompts):
+            raise OptionError(f"There are {len(prompts)} prompts but {len(params)} sampling_params.")
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(self._intake.request(prompt, shared or self._intake.check(params[index]), streaming))
+            except OptionError as error:
+                raise OptionError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+        handles = [RequestHandle(request, text, self._engine.cancel, self) for request, text in requests]
+        self._engine.submit([request for request, _ in requests])
+        return handles
+
+
+def _close(engine: Engine, device: torch.device) -> None:
+    engine.shutdown()
+    if device.type == "cuda" and engine.ended_cleanly:
+        torch.cuda.empty_cache()

@@ -1,0 +1,204 @@
+"""The options of `LLM`: their names, checks and defaults. docs/api.md describes each."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autodeploy.errors import OptionError
+from autodeploy.runtime.config import Limits
+from autodeploy.runtime.graphs import batch_sizes
+from autodeploy.validation import choice, flag, integer, number, require_known
+
+COMPILE_BACKENDS = ("torch-simple", "torch-compile", "torch-cudagraph", "torch-opt")
+DTYPES = {
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+    **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
+    **dict.fromkeys(["float32", "fp32", "float"], torch.float32),
+}
+MAX_BATCH_SIZE = 16_384
+MAX_NUM_TOKENS = 262_144
+MAX_SEQ_LEN = 2**24
+_FLAGS = (
+    "skip_tokenizer_init",
+    "trust_remote_code",
+    "skip_loading_weights",
+    "verify_passes",
+    "compile_cache",
+    "verbose",
+)
+
+
+@dataclass
+class KvCacheConfig:
+    free_gpu_memory_fraction: float = 0.9
+    max_tokens: int | None = None
+    tokens_per_block: int = 16
+    enable_block_reuse: bool = True
+    dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        number("free_gpu_memory_fraction", self.free_gpu_memory_fraction, 0, 1, above_low=True)
+        self.tokens_per_block = integer("tokens_per_block", self.tokens_per_block, 1, 1024)
+        flag("enable_block_reuse", self.enable_block_reuse)
+        if self.max_tokens is not None:
+            self.max_tokens = integer("The cache's max_tokens", self.max_tokens, self.tokens_per_block)
+        if self.dtype != "auto":
+            raise OptionError(f"A cache dtype of {self.dtype!r} is not supported. Use 'auto', the model's own.")
+
+
+@dataclass
+class CudaGraphConfig:
+    batch_sizes: list[int] | None = None
+    max_batch_size: int | None = None
+
+    def sizes(self, limit: int) -> list[int]:
+        """Larger batches still replay a graph: that of the next token count."""
+        if self.max_batch_size is not None:
+            limit = min(limit, integer("The graphs' max_batch_size", self.max_batch_size, 1))
+        if self.batch_sizes is None:
+            return batch_sizes(limit)
+        if not isinstance(self.batch_sizes, list | tuple) or not self.batch_sizes:
+            raise OptionError(f"batch_sizes must be a list of integers, not {self.batch_sizes!r}.")
+        return sorted({min(integer("A graph's batch size", size, 1), limit) for size in self.batch_sizes})
+
+
+@dataclass
+class Options:
+    """After construction, each field is checked, and each automatic choice that needs no model has been made."""
+
+    tokenizer: Any = None
+    skip_tokenizer_init: bool = False
+    trust_remote_code: bool = False
+    revision: str | None = None
+    model_kwargs: Any = None
+    skip_loading_weights: bool = False
+    device: Any = None
+    dtype: Any = "auto"
+    max_batch_size: Any = None
+    max_num_tokens: Any = None
+    max_seq_len: int | None = None
+    backend: str = "autodeploy"
+    compile_backend: Any = None
+    attn_backend: Any = None
+    transforms: Any = None
+    verify_passes: bool = False
+    compile_cache: bool = True
+    kv_cache_config: Any = field(default_factory=KvCacheConfig)
+    cuda_graph_config: Any = None
+    step_timeout_s: Any = None
+    verbose: bool = True
+    world_size: int | None = None
+    tensor_parallel_size: int | None = None
+    moe_expert_parallel_size: int | None = None
+    speculative_config: Any = None
+
+    def __new__(cls, **options: Any) -> "Options":
+        require_known("option", options, cls)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name in _FLAGS:
+            flag(name, getattr(self, name))
+        choice("backend", self.backend, ("autodeploy", "_autodeploy", "pytorch"))
+        for name in ("world_size", "tensor_parallel_size", "moe_expert_parallel_size"):
+            if getattr(self, name) is not None and integer(name, getattr(self, name), 0) > 1:
+                raise OptionError(f"{name}={getattr(self, name)} is not supported: an engine runs on one device.")
+        if self.speculative_config is not None:
+            raise OptionError("speculative_config is not supported.")
+        self.model_kwargs = {} if self.model_kwargs is None else self.model_kwargs
+        if not isinstance(self.model_kwargs, Mapping):
+            raise OptionError(f"model_kwargs must be a dict of config fields, not {self.model_kwargs!r:.60}.")
+        self.device = _device(self.device)
+        on_gpu = self.device.type == "cuda"
+        if self.dtype not in (None, "auto", *DTYPES.values()):
+            self.dtype = DTYPES[choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)]
+        elif not isinstance(self.dtype, torch.dtype):
+            self.dtype = None if on_gpu else torch.float32
+        self._choose_sizes(on_gpu)
+        self._choose_backends(on_gpu)
+
+    def _choose_sizes(self, on_gpu: bool) -> None:
+        def given(name: str, default: Any, high: int) -> Any:
+            return default if getattr(self, name) is None else integer(name, getattr(self, name), 1, high)
+
+        self.max_batch_size = given("max_batch_size", 512 if on_gpu else 64, MAX_BATCH_SIZE)
+        self.max_num_tokens = given(
+            "max_num_tokens", max(8192 if on_gpu else 1024, self.max_batch_size), MAX_NUM_TOKENS
+        )
+        self.max_seq_len = (
+            None if self.max_seq_len is None else integer("max_seq_len", self.max_seq_len, 2, MAX_SEQ_LEN)
+        )
+        timeout_s = (120 if on_gpu else 3600) if self.step_timeout_s is None else self.step_timeout_s
+        self.step_timeout_s = number("step_timeout_s", timeout_s, 0, 1e9, above_low=True)
+        self.kv_cache_config = _section("kv_cache_config", self.kv_cache_config, KvCacheConfig)
+
+    def _choose_backends(self, on_gpu: bool) -> None:
+        if self.attn_backend == "flashinfer":
+            raise OptionError("attn_backend='flashinfer' is not supported. Use 'triton'.")
+        kernels = self.attn_backend or ("triton" if on_gpu else "torch")
+        self.attn_backend = choice("attn_backend", kernels, ("torch", "triton"))
+        if kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+            raise OptionError("attn_backend='triton' needs a CUDA device. Use 'torch'.")
+        can_capture = on_gpu and kernels == "triton"
+        backend = self.compile_backend or ("torch-opt" if can_capture else "torch-simple")
+        self.compile_backend = choice("compile_backend", backend, COMPILE_BACKENDS)
+        if self.uses_graphs and not can_capture:
+            raise OptionError(
+                f"compile_backend={backend!r} captures CUDA graphs, which needs a CUDA device and "
+                "attn_backend='triton'. Use 'torch-simple' or 'torch-compile'."
+            )
+        if self.uses_graphs or self.cuda_graph_config is not None:
+            self.cuda_graph_config = _section("cuda_graph_config", self.cuda_graph_config, CudaGraphConfig)
+            self.cuda_graph_config.sizes(self.max_batch_size)
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.compile_backend in ("torch-cudagraph", "torch-opt")
+
+    @property
+    def uses_compile(self) -> bool:
+        return self.compile_backend in ("torch-compile", "torch-opt")
+
+    def limits(self, max_seq_len: int) -> Limits:
+        """With a `cuda_graph_config`, steps are padded and overlapped as on a GPU, whether or not they are captured."""
+        graphs, cache = self.cuda_graph_config, self.kv_cache_config
+        return Limits(
+            max_batch_size=self.max_batch_size,
+            max_num_tokens=self.max_num_tokens,
+            max_seq_len=max_seq_len,
+            page_size=cache.tokens_per_block,
+            reuse_prefixes=cache.enable_block_reuse,
+            step_timeout_s=self.step_timeout_s,
+            overlap=self.device.type == "cuda" or graphs is not None,
+            padded_sizes=graphs.sizes(min(self.max_batch_size, self.max_num_tokens)) if graphs else (),
+            capture=self.uses_graphs,
+        )
+
+
+def _section(name: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, kind):
+        return dataclasses.replace(value)
+    if not isinstance(value := {} if value is None else value, Mapping):
+        raise OptionError(f"{name} must be a dict or a {kind.__name__}, not {value!r:.60}.")
+    require_known(f"{name} key", value, kind)
+    return kind(**{key: item for key, item in value.items() if item is not None})
+
+
+def _device(name: Any) -> torch.device:
+    if name is None or name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise OptionError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {name!r}.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise OptionError(f"There is no device {name}: torch sees {count} CUDA devices. Use device='cpu'.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

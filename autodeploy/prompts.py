@@ -1,0 +1,106 @@
+"""Turns what users pass as a prompt into a checked request."""
+
+import itertools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodeploy.errors import OptionError
+from autodeploy.frontend.info import ModelInfo
+from autodeploy.runtime.params import SamplingParams
+from autodeploy.runtime.request import Request
+
+MAX_PROMPT_CHARACTERS = 2**26
+_MAX_CHARACTERS_PER_TOKEN = 256  # text longer than this for each token that fits is refused without being tokenised
+_NO_TOKENIZER = "This engine has no tokenizer, so {}. Pass `tokenizer` to LLM, or {}."
+
+
+def is_single(inputs: Any) -> bool:
+    """Whether `inputs` is one prompt rather than several."""
+    if hasattr(inputs, "ndim") and getattr(inputs.dtype, "kind", "") not in ("U", "O"):
+        return inputs.ndim < 2
+    if isinstance(inputs, str | bytes | Mapping) or not hasattr(inputs, "__iter__"):
+        return True
+    return isinstance(inputs, Sequence) and len(inputs) > 0 and isinstance(inputs[0], numbers.Number)
+
+
+class Intake:
+    def __init__(self, info: ModelInfo, tokenizer: Any, max_seq_len: int, lowered: bool) -> None:
+        """`lowered`: it is the cache, not the model or the user, that set `max_seq_len`."""
+        self._info, self._tokenizer, self._max_seq_len, self._lowered = info, tokenizer, max_seq_len, lowered
+        own_eos = getattr(tokenizer, "eos_token_id", None)
+        self._eos_ids = {*info.eos_token_ids, *([own_eos] if own_eos is not None and own_eos < info.vocab_size else [])}
+        self._ids = itertools.count(1)
+
+    def check(self, params: Any) -> SamplingParams:
+        if not isinstance(params := SamplingParams() if params is None else params, SamplingParams):
+            raise OptionError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        params = params.checked(self._info.vocab_size)
+        if params.stop and self._tokenizer is None:
+            raise OptionError(_NO_TOKENIZER.format("it cannot find stop strings", "use stop_token_ids"))
+        if params.stop and not params.detokenize:
+            raise OptionError("Stop strings are found in the text, so they need detokenize=True.")
+        return params
+
+    def request(self, prompt: Any, params: SamplingParams, streaming: bool) -> tuple[Request, str | None]:
+        """The request, and the prompt's text if it had any. `params` come from `check`."""
+        text = prompt if isinstance(prompt, str) else None
+        if isinstance(prompt, Mapping):
+            if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+                raise OptionError(f"A prompt's keys are 'prompt' and 'prompt_token_ids', not {list(prompt)!r:.80}.")
+            text, prompt = prompt.get("prompt"), prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if isinstance(prompt, str):
+            prompt = self.encode(prompt, params.add_special_tokens, truncated=bool(params.truncate_prompt_tokens))
+        ids = self._checked_ids(prompt)
+        if params.truncate_prompt_tokens:
+            ids = ids[-params.truncate_prompt_tokens :]
+
+        room = self._max_seq_len - len(ids)
+        if room < 1 or (self._lowered and (params.max_tokens or 0) > room):
+            holder = "the cache" if self._lowered else "max_seq_len"
+            raise OptionError(
+                f"The prompt has {len(ids)} tokens and max_tokens is {params.max_tokens}, but {holder} allows "
+                f"{self._max_seq_len} in all. Shorten the prompt, or set truncate_prompt_tokens or a lower max_tokens."
+            )
+        eos_ids = (
+            ()
+            if params.ignore_eos or params.end_id == -1
+            else self._eos_ids
+            if params.end_id is None
+            else [params.end_id]
+        )
+        stop_ids = frozenset((*eos_ids, *(params.stop_token_ids or ())))
+        decoder = self._tokenizer.backend_tokenizer if params.detokenize and self._tokenizer is not None else None
+        max_length = len(ids) + min(params.max_tokens or room, room)
+        return Request(next(self._ids), ids, params, max_length, stop_ids, streaming, decoder), text
+
+    def encode(self, text: str, add_special_tokens: bool, truncated: bool = True) -> list[int]:
+        if self._tokenizer is None:
+            raise OptionError(_NO_TOKENIZER.format("it cannot take text", "give token ids"))
+        most = MAX_PROMPT_CHARACTERS if truncated else _MAX_CHARACTERS_PER_TOKEN * self._max_seq_len
+        if len(text) > min(most, MAX_PROMPT_CHARACTERS):
+            raise OptionError(
+                f"The prompt has {len(text):,} characters, far more than {self._max_seq_len} tokens hold."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise OptionError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
+
+    def _checked_ids(self, values: Any) -> np.ndarray:
+        try:
+            ids = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+        except (TypeError, ValueError):
+            ids = np.asarray(None)
+        if ids.ndim == 1 and not len(ids):
+            raise OptionError("The prompt is empty. Give at least one token.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise OptionError(f"A prompt is text or a list of integer token ids, not {values!r:.60}.")
+        if (outside := (ids < 0) | (ids >= self._info.vocab_size)).any():
+            raise OptionError(
+                f"The prompt has the token id {ids[outside][0]}. Ids run from 0 to {self._info.vocab_size - 1}."
+            )
+        return ids.astype(np.int32)

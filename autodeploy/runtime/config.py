@@ -1,0 +1,48 @@
+"""What the runtime is given: a program, and the limits to run it within."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops import CacheLayout
+
+_MIN_LOGIT_ROWS = 256  # prompt logprobs advance by the rows that sampling leaves free
+
+
+@dataclass(frozen=True)
+class Program:
+    body: Callable[..., Sequence[Tensor]]
+    """`(input_ids, position_ids, step, caches) -> values`, for every token."""
+    token_axes: Sequence[int]
+    """Of each value. The axes before it have size 1."""
+    head: Callable[..., Tensor]
+    """`(*values) -> logits`, for the tokens that need them."""
+    sample: Callable[..., Tensor]
+    """An implementation of the `sample` op."""
+    cache_layout: CacheLayout
+    vocab_size: int
+    logits_width: int
+    """The tokens that can be generated: at most `vocab_size`."""
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_num_tokens: int
+    max_seq_len: int
+    page_size: int = 16
+    reuse_prefixes: bool = True
+    step_timeout_s: float = 3600.0
+    overlap: bool = False
+    """Prepare each step while the one before it runs."""
+    padded_sizes: Sequence[int] = ()
+    """Batch sizes that decode steps are padded to. With none, no step is padded."""
+    capture: bool = False
+    """Replay each padded size from a CUDA graph."""
+
+    @property
+    def max_logit_rows(self) -> int:
+        return min(max(self.max_batch_size, _MIN_LOGIT_ROWS), self.max_num_tokens)

@@ -1,0 +1,139 @@
+"""Hands a step's results to their requests, and decides when each ends. Most rows cost no Python until then."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.sampling import NOT_FINITE
+from autodeploy.errors import EngineError, first_line
+from autodeploy.runtime.outputs import FinishReason
+from autodeploy.runtime.request import Completion, Request
+from autodeploy.runtime.sampler import read_logprobs
+from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
+
+
+class Delivery:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        num_rows = len(scheduler.length)
+        self._watched = np.zeros(num_rows, bool)  # rows with something to do for every token
+        self._stop_ids = np.full((num_rows, 1), NOT_FINITE)
+        self.processed: set[Completion] = set()
+        """The sequences with Python logits processors that have started and not ended."""
+        self.changed: set[Request] = set()
+        """Requests whose readers should be woken."""
+        self.generated_tokens = 0
+
+    def seat(self, seated: list[tuple[int, Sequence]]) -> None:
+        for row, (request, completion) in seated:
+            params, count = request.params, len(request.stop_ids)
+            self._watched[row] = request.streaming or bool(params.stop) or params.logprobs is not None
+            if (missing := count + 1 - self._stop_ids.shape[1]) > 0:
+                self._stop_ids = np.pad(self._stop_ids, ((0, 0), (0, missing)), constant_values=NOT_FINITE)
+            self._stop_ids[row] = NOT_FINITE
+            if count:
+                self._stop_ids[row, :count] = list(request.stop_ids)
+            if params.stop and completion.text is None:
+                completion.text = request.new_text()
+            if params.logits_processor:
+                self.processed.add(completion)
+
+    def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None) -> None:
+        scheduler, sampled = self._scheduler, batch.num_sampled
+        if batch.targets is not None and scores is not None:
+            self._deliver_prompt_scores(batch, tokens, scores)
+        lines = np.flatnonzero(scheduler.ticket[batch.pick_rows[:sampled]] == batch.pick_tickets[:sampled])
+        rows, tokens = batch.pick_rows[lines], tokens[lines]
+        ended = scheduler.record(rows, tokens) | (self._stop_ids[rows] == tokens[:, None]).any(1)
+        self.generated_tokens += len(rows)
+        if not (busy := ended | self._watched[rows]).any():
+            return
+        for line, row, token, last in zip(*(x[busy].tolist() for x in (lines, rows, tokens, ended)), strict=True):
+            if (sequence := scheduler.sequences.get(row)) is None:  # a sibling failed the request just now
+                continue
+            if token == NOT_FINITE:
+                scheduler.known[row] -= 1
+                self.end(sequence.request, _not_finite())
+            else:
+                self._deliver_token(row, sequence, token, last, None if scores is None else scores[line])
+
+    def _deliver_token(self, row: int, sequence: Sequence, token: int, last: bool, scores: np.ndarray | None) -> None:
+        request, completion = sequence
+        params = request.params
+        if params.logprobs is not None and scores is not None:
+            completion.logprobs.append(read_logprobs(scores.tolist(), token, params.logprobs))
+        if self._watched[row]:
+            completion.tokens.append(token)
+        stop: str | int | None = None
+        if completion.text is not None:
+            may_stop = len(completion.tokens) >= (params.min_tokens or 0)
+            stop = completion.text.feed([token] * request.is_text(token), last, may_stop)
+        if stop is None and token in (params.stop_token_ids or ()):
+            stop = token
+        if last or stop is not None:
+            completion.stop_reason = stop
+            self._finish(sequence, "stop" if stop is not None or token in request.stop_ids else "length")
+        if request.streaming:
+            self.changed.add(request)
+
+    def _deliver_prompt_scores(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray) -> None:
+        for line in range(batch.num_sampled, len(batch.picks)):
+            row = batch.pick_rows[line]
+            if self._scheduler.ticket[row] != batch.pick_tickets[line]:
+                continue
+            request = self._scheduler.sequences[row].request
+            if tokens[line] == NOT_FINITE:
+                self.end(request, _not_finite())
+                continue
+            token, count = int(request.prompt[len(request.prompt_logprobs)]), request.params.prompt_logprobs or 0
+            request.prompt_logprobs.append(read_logprobs(scores[line].tolist(), token, count))
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        request, completion = sequence
+        self._scheduler.remove(completion)
+        self.processed.discard(completion)
+        if reason == "cancelled" and completion.text is not None:
+            completion.text.feed([], last=True, may_stop=False)
+        if request.error is None or reason != "cancelled":
+            completion.finish_reason = reason
+        else:
+            request.done, completion.finish_reason = True, reason  # in this order, so no reader takes it for a cancel
+        if all(sibling.finish_reason for sibling in reversed(request.completions)):
+            request.done = True
+            self.changed.add(request)
+
+    def end(self, request: Request, error: BaseException | None = None) -> None:
+        """Cancel a request that the scheduler has been given, or fail it."""
+        if request.done:
+            return
+        request.error = error
+        for completion in request.completions:
+            if completion.finish_reason is None:
+                self._finish(Sequence(request, completion), "cancelled")
+
+    def process_logits(self, batch: Batch, logits: Tensor, first_line_index: int) -> None:
+        """Call each line's logits processors, as TensorRT-LLM does. One that raises fails its own request."""
+        scheduler = self._scheduler
+        stream = torch.cuda.current_stream().cuda_stream if logits.is_cuda else None
+        rows = batch.pick_rows[: batch.num_sampled][first_line_index : first_line_index + len(logits)]
+        for line, row in enumerate(rows.tolist()):
+            if (sequence := scheduler.sequences.get(row)) is None or sequence.completion not in self.processed:
+                continue
+            request, own = sequence.request, logits[line, None, None]
+            try:
+                for processor in request.params.logits_processor:  # type: ignore[union-attr]
+                    result = processor(
+                        request.id, own, [scheduler.tokens[row, : scheduler.known[row]].tolist()], stream, None
+                    )
+                    if result is not None:
+                        own.copy_(result)
+            except Exception as cause:
+                error = EngineError(f"The logits processor raised {type(cause).__name__}: {first_line(cause)}")
+                error.__cause__ = cause
+                self.end(request, error)
+
+
+def _not_finite() -> EngineError:
+    return EngineError(
+        "The logits were NaN or infinite, or ruled out every token. If the model is in float16, use bfloat16 or float32."
+    )

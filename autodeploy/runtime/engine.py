@@ -1,0 +1,194 @@
+"""The engine's thread. Every request that it is given ends exactly once, also when the engine fails."""
+
+import functools
+import queue
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autodeploy.errors import EngineError, first_line
+from autodeploy.runtime.config import Limits
+from autodeploy.runtime.delivery import Delivery
+from autodeploy.runtime.handle import wake
+from autodeploy.runtime.request import Request
+from autodeploy.runtime.runner import Launched, Runner
+from autodeploy.runtime.scheduler import Scheduler
+
+MAX_PENDING_REQUESTS = 1_000_000
+_TIMED_STEPS = 256
+_JOIN_TIMEOUT_S = 30.0
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    """These two count sequences: a request has `n`."""
+    pages_in_use: int
+    num_pages: int
+    prompt_tokens: int
+    prefix_hit_tokens: int
+    generated_tokens: int
+    preemptions: int
+    steps: int
+    step_ms: float
+    """The mean over recent steps."""
+    host_ms: float
+    """The part of `step_ms` not spent waiting for a GPU."""
+
+    def __getitem__(self, name: str) -> float:
+        return vars(self)[name]
+
+
+class Engine:
+    def __init__(self, runner: Runner, scheduler: Scheduler, limits: Limits) -> None:
+        self._scheduler, self.limits, self._delivery = scheduler, limits, Delivery(scheduler)
+        self._runner: Runner | None = runner
+        self._inbox: queue.SimpleQueue[list[Request] | Request | None] = queue.SimpleQueue()  # safe within __del__
+        self._pending: set[Request] = set()
+        self._lock = threading.RLock()  # a collection may call shutdown while it is held
+        self._failure: EngineError | None = None
+        self._ended = threading.Event()
+        self._busy_since: float | None = None
+        self._steps = 0
+        self._times: deque[tuple[float, float]] = deque(maxlen=_TIMED_STEPS)
+        self._threads = [
+            threading.Thread(target=target, name=f"autodeploy-{name}", daemon=True)
+            for name, target in (("engine", self._serve), ("watchdog", self._watch))
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def check_health(self) -> None:
+        """Raise `EngineError` unless the engine can take requests."""
+        if self._failure is not None:
+            raise EngineError(str(self._failure)) from self._failure.__cause__
+        if not self._threads[0].is_alive():
+            raise EngineError("An engine cannot be used after a fork. Create the LLM in the process that uses it.")
+
+    def submit(self, requests: list[Request]) -> None:
+        with self._lock:
+            self.check_health()
+            if len(self._pending) + len(requests) > MAX_PENDING_REQUESTS:
+                raise EngineError(f"At most {MAX_PENDING_REQUESTS:,} requests can be pending. Wait for some to finish.")
+            self._pending.update(requests)
+            self._inbox.put(requests)
+
+    def cancel(self, request: Request) -> None:
+        self._inbox.put(request)
+
+    def stats(self) -> Stats:
+        scheduler, pool, times = self._scheduler, self._scheduler.tables.pool, self._times.copy() or [(0.0, 0.0)]
+        step_ms, host_ms = (1000 * sum(column) / len(times) for column in zip(*times, strict=True))
+        occupancy = (len(scheduler.sequences), scheduler.num_waiting, pool.capacity - pool.available, pool.capacity)
+        tokens = (scheduler.prompt_tokens, scheduler.prefix_hit_tokens, self._delivery.generated_tokens)
+        return Stats(*occupancy, *tokens, scheduler.preemptions, self._steps, step_ms, host_ms)
+
+    @property
+    def ended_cleanly(self) -> bool:
+        """Whether it was shut down, with the device still usable."""
+        return self._runner is None and self._failure is not None and self._failure.__cause__ is None
+
+    def shutdown(self) -> None:
+        self._fail("The engine has been shut down.", None)
+        for thread in self._threads:
+            if threading.current_thread() not in self._threads:
+                thread.join(_JOIN_TIMEOUT_S)
+
+    def _fail(self, message: str, cause: BaseException | None) -> None:
+        with self._lock:
+            if self._failure is None:
+                self._failure = EngineError(message)
+                self._failure.__cause__ = cause
+            pending, self._pending = self._pending, set()
+            for request in pending:
+                if not request.done:
+                    request.error, request.done = self._failure, True
+        self._ended.set()
+        self._inbox.put(None)
+        wake(pending)
+
+    def _watch(self) -> None:
+        timeout_s = self.limits.step_timeout_s
+        while not self._ended.wait(min(timeout_s / 4, 1.0)):
+            if (since := self._busy_since) is not None and time.monotonic() - since > timeout_s:
+                self._fail(
+                    f"A step did not finish in {timeout_s:g} s. If that is expected, raise step_timeout_s.", None
+                )
+
+    def _serve(self) -> None:
+        try:
+            self._loop()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the weights and the cache
+            self._fail(f"The engine failed: {type(error).__name__}: {first_line(error)}", error)
+        finally:
+            self._runner = None
+
+    def _loop(self) -> None:
+        runner, delivery = self._runner, self._delivery
+        assert runner is not None
+        in_flight: Launched | None = None
+        with runner.on_device():
+            while True:
+                self._read_inbox(
+                    idle=lambda: not (in_flight or self._scheduler.sequences or self._scheduler.num_waiting)
+                )  # noqa: B023
+                if self._failure is not None:
+                    break
+                self._busy_since = started = time.monotonic()
+                # A Python logits processor reads its sequence's tokens, so none may be in flight.
+                launched = (
+                    None if in_flight and (delivery.processed or not self.limits.overlap) else self._launch(runner)
+                )
+                if not in_flight and not self.limits.overlap:
+                    in_flight, launched = launched, None
+                waited_s = self._collect(in_flight) if in_flight else 0.0
+                self._announce()
+                if in_flight:
+                    elapsed_s = time.monotonic() - started
+                    self._times.append((elapsed_s, elapsed_s - waited_s))
+                in_flight = launched
+            if in_flight:
+                in_flight.wait()
+
+    def _read_inbox(self, idle: Callable[[], bool]) -> None:
+        while self._failure is None and (idle() or not self._inbox.empty()):
+            self._busy_since = None
+            message = self._inbox.get()
+            if isinstance(message, list):
+                for request in message:
+                    self._scheduler.add(request)
+            elif message in self._pending:
+                self._delivery.end(message)  # type: ignore[arg-type]
+                self._announce()
+            del message
+
+    def _launch(self, runner: Runner) -> Launched | None:
+        if (batch := self._scheduler.schedule()) is None:
+            return None
+        if batch.admitted:
+            seated = [(row, self._scheduler.sequences[row]) for row in batch.admitted]
+            self._delivery.seat(seated)
+            runner.sampler.seat(seated)
+        self._steps += 1
+        return runner.launch(
+            batch, functools.partial(self._delivery.process_logits, batch) if self._delivery.processed else None
+        )
+
+    def _collect(self, launched: Launched) -> float:
+        started = time.monotonic()
+        tokens, scores = launched.wait()
+        waited_s = time.monotonic() - started
+        self._delivery.deliver(launched.batch, tokens, scores)
+        return waited_s
+
+    def _announce(self) -> None:
+        if changed := self._delivery.changed:
+            self._delivery.changed = set()
+            with self._lock:
+                self._pending.difference_update(request for request in changed if request.done)
+            wake(changed)

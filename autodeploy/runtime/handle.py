@@ -1,0 +1,184 @@
+"""The caller's side of a request: waiting, streaming and cancelling, from any thread or event loop."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from autodeploy.errors import EngineError
+from autodeploy.runtime.outputs import CompletionOutput, RequestOutput
+from autodeploy.runtime.request import Completion, Request
+from autodeploy.runtime.text import Text
+
+
+def wake(requests: Iterable[Request]) -> None:
+    """Wake whoever waits on `requests`, with one call into each event loop."""
+    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for request in requests:
+        for waiter in request.waiters[:]:
+            if isinstance(waiter, threading.Event):
+                waiter.set()
+            else:
+                futures.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, batch in futures.items():
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, batch)
+
+
+def _resolve(futures: list["asyncio.Future[None]"]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+class RequestHandle:
+    """A submitted request. Dropping the last reference to it cancels the request."""
+
+    def __init__(self, request: Request, prompt: str | None, cancel: Callable[[Request], None], owner: Any) -> None:
+        self._request, self._cancel = request, cancel
+        self._owner = owner  # the engine must outlive its handles
+        self._lock = threading.Lock()
+        self._texts: dict[int, tuple[Text | None, bool]] = {}
+        self._streamed = [(0, 0)] * request.params.n  # tokens and characters
+        self._streamed_progress = 0
+        self._stream_ended = False
+        self._prompt_ids: list[int] | None = None
+        self.request_id = request.id
+        self.prompt = prompt
+
+    def __del__(self) -> None:
+        self.abort()
+
+    def __repr__(self) -> str:
+        return f"RequestHandle(request_id={self.request_id}, finished={self.finished})"
+
+    @property
+    def finished(self) -> bool:
+        return self._request.done
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        if self._prompt_ids is None:
+            self._prompt_ids = self._request.prompt.tolist()
+        return self._prompt_ids
+
+    @property
+    def outputs(self) -> list[CompletionOutput]:
+        """What has been delivered so far."""
+        return self._snapshot(advance=False).outputs
+
+    def abort(self) -> None:
+        """Cancel the request. It then finishes with the reason "cancelled", unless it had finished already."""
+        if not self._request.done:
+            self._cancel(self._request)
+
+    def aborted(self) -> bool:
+        return any(completion.finish_reason == "cancelled" for completion in self._request.completions)
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """The finished result. After `timeout` seconds, raises `TimeoutError` and leaves the request running."""
+        self._wait(lambda: self._request.done, timeout)
+        return self._snapshot(advance=False)
+
+    async def aresult(self) -> RequestOutput:
+        await self._await(lambda: self._request.done)
+        return self._snapshot(advance=False)
+
+    def __await__(self) -> Any:
+        return self.aresult().__await__()
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        return self
+
+    def __next__(self) -> RequestOutput:
+        """All that has arrived since the last result. The final result, and no other, has `finished` set."""
+        self._wait(self._has_news, None)
+        if self._stream_ended:
+            raise StopIteration
+        return self._snapshot(advance=True)
+
+    def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        await self._await(self._has_news)
+        if self._stream_ended:
+            raise StopAsyncIteration
+        return self._snapshot(advance=True)
+
+    def _progress(self) -> int:
+        return sum(len(c.tokens) + (c.finish_reason is not None) for c in self._request.completions)
+
+    def _has_news(self) -> bool:
+        return self._request.done or (self._request.streaming and self._progress() > self._streamed_progress)
+
+    @contextmanager
+    def _listening(self, waiter: Any) -> Iterator[Any]:
+        """Look at the request again once inside: a change just before would wake nobody."""
+        self._request.waiters.append(waiter)
+        try:
+            yield waiter
+        finally:
+            self._request.waiters.remove(waiter)
+
+    def _wait(self, ready: Callable[[], bool], timeout_s: float | None) -> None:
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while not ready():
+            with self._listening(threading.Event()) as event:
+                left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+                if not ready() and not event.wait(left):
+                    raise TimeoutError(
+                        f"Request {self.request_id} did not finish in {timeout_s} s. It is still running."
+                    )
+
+    async def _await(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            with self._listening(asyncio.get_running_loop().create_future()) as future:
+                if not ready():
+                    await future
+
+    def _snapshot(self, advance: bool) -> RequestOutput:
+        request = self._request
+        with self._lock:
+            finished = request.done
+            if finished and request.error is not None:
+                self._stream_ended |= advance
+                raise EngineError(str(request.error)) from request.error.__cause__
+            outputs = [self._output(completion) for completion in request.completions]
+            finished = all(output.finish_reason for output in outputs)
+            if advance:
+                self._streamed = [(len(output.token_ids), len(output.text)) for output in outputs]
+                self._streamed_progress = sum(len(out.token_ids) + bool(out.finish_reason) for out in outputs)
+                self._stream_ended = finished
+        return RequestOutput(
+            request.id, self.prompt, self.prompt_token_ids, outputs, finished, request.cached_tokens or 0
+        )
+
+    def _output(self, completion: Completion) -> CompletionOutput:
+        params, reason = self._request.params, completion.finish_reason  # read first: then no token can follow
+        tokens = completion.tokens[:]
+        text = self._text(completion, tokens, reason is not None)
+        tokens_before, text_before = self._streamed[completion.index]
+        return CompletionOutput(
+            index=completion.index,
+            text=text,
+            token_ids=tokens,
+            finish_reason=reason,
+            stop_reason=reason and completion.stop_reason,
+            logprobs=None if params.logprobs is None else completion.logprobs[: len(tokens)],
+            prompt_logprobs=None if params.prompt_logprobs is None else self._request.prompt_logprobs[:],
+            text_diff=text[text_before:],
+            token_ids_diff=tokens[tokens_before:],
+        )
+
+    def _text(self, completion: Completion, tokens: list[int], last: bool) -> str:
+        if self._request.params.stop:
+            return completion.text.visible if completion.text else ""
+        text, closed = self._texts.get(completion.index) or (self._request.new_text(), False)
+        if text is not None and not closed:
+            end = len(tokens) - bool(tokens and not self._request.is_text(tokens[-1]))
+            text.feed(tokens[text.num_tokens : end], last)
+        self._texts[completion.index] = text, last
+        return text.visible if text else ""

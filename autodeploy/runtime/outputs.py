@@ -1,0 +1,50 @@
+"""Results. Each is a snapshot: it does not change when more tokens arrive."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """Of the model's own distribution: before temperature, penalties and biases. The likeliest token has rank 1."""
+
+    logprob: float
+    rank: int
+
+
+TokenLogprobs = dict[int, Logprob]
+"""For one position: the token that is there, and then the likeliest ones."""
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    """The stop string or stop token id that ended it. None for the model's own end of sequence."""
+    logprobs: list[TokenLogprobs] | None
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    text_diff: str = field(repr=False, compare=False)
+    """What is new since the stream's previous result."""
+    token_ids_diff: list[int] = field(repr=False, compare=False)
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: int
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    cached_tokens: int = 0
+    """Prompt tokens that were found in the cache."""

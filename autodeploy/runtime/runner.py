@@ -1,0 +1,167 @@
+"""Runs steps on the device. Launching one never waits for the device."""
+
+import bisect
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.step import Step
+from autodeploy.runtime.config import Limits, Program
+from autodeploy.runtime.graphs import Graphs, token_counts
+from autodeploy.runtime.sampler import PLAIN, Sampler, Stages
+from autodeploy.runtime.scheduler import Batch
+from autodeploy.runtime.staging import Shape, Staging
+from autodeploy.runtime.transfer import upload
+
+Edit = Callable[[Tensor, int], None]
+
+
+@dataclass(slots=True)
+class Launched:
+    batch: Batch
+    tokens: Tensor | None
+    scores: Tensor | None
+    done: Any
+
+    def wait(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """A token, and perhaps a line of scores, for each pick."""
+        if self.done is not None:
+            self.done.synchronize()
+        tokens = np.empty(0, np.int64) if self.tokens is None else self.tokens.numpy()[: len(self.batch.picks)]
+        return tokens, None if self.scores is None else self.scores.numpy()
+
+
+class Runner:
+    """A step is the body on all tokens, then the head and the sampler on the picks. Each is padded on its own."""
+
+    def __init__(self, program: Program, limits: Limits) -> None:
+        self._program, self._limits = program, limits
+        device, num_rows = program.device, limits.max_batch_size + 1
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        with self.on_device():
+            self._staging = Staging(limits, device)
+            # One gather from here gives every input token, whether the host knew it or not.
+            self._feed = torch.arange(program.vocab_size + num_rows, device=device) % program.vocab_size
+            self.sampler = Sampler(program.sample, self._feed[program.vocab_size :], program.logits_width)
+        self._handed: list[Tensor] = []
+        self._graphs: Graphs | None = None
+        self._events = [torch.cuda.Event() if self.stream else None for _ in range(2)]
+        self._decode_sizes = self._line_counts = self._mixed_sizes = list(limits.padded_sizes)
+        if limits.padded_sizes:
+            self._line_counts = sorted({*limits.padded_sizes, limits.max_logit_rows})
+            self._mixed_sizes = token_counts(limits.max_num_tokens)
+        self.allocate(1, 1)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Everything that touches the runner's tensors happens inside this, on its own stream."""
+        with torch.inference_mode():
+            if self.stream is None:
+                yield
+            else:
+                with torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+                    yield
+
+    def allocate(self, num_pages: int, max_seq_len: int) -> None:
+        layout, device, size = self._program.cache_layout, self._program.device, self._limits.page_size
+        shape = (len(layout.windows), self._limits.max_batch_size + 1, -(-max_seq_len // size))
+        with self.on_device():
+            self.caches = layout.allocate(num_pages, size, device)
+            self._page_table = torch.zeros(shape, dtype=torch.int32, device=device)
+
+    def plan(self) -> dict[Hashable, Callable[[], Any]]:
+        """Every plain step that padding allows."""
+        return self._steps(self._mixed_sizes, self._decode_sizes, self._line_counts)
+
+    def _steps(self, mixed: list[int], decode: list[int], lines: list[int]) -> dict[Hashable, Callable[[], Any]]:
+        """Largest first, so that the others reuse its memory."""
+        shapes = sorted(
+            [*(Shape(size, True) for size in mixed), *(Shape(size, False) for size in decode)], reverse=True
+        )
+        steps: dict[Hashable, Callable[[], Any]] = {shape: functools.partial(self._body, shape) for shape in shapes}
+        return steps | {(count, PLAIN): functools.partial(self._head, count, PLAIN) for count in reversed(lines)}
+
+    def visit_sizes(self) -> None:
+        """Run a step of padding at each size where the choice of kernels can change."""
+        limits = self._limits
+        most = (limits.max_num_tokens, min(limits.max_batch_size, limits.max_num_tokens), limits.max_logit_rows)
+        powers = [2**power for power in range(20 if self.stream else 0)]
+        sizes = (
+            [*(size for size in powers if least <= size < limit), limit]
+            for least, limit in zip((16, 1, 1), most, strict=True)
+        )
+        with self.on_device():
+            for function in self._steps(*sizes).values():
+                function()
+
+    def rehearse(self) -> None:
+        """Run the largest step, all padding. The memory that it takes stays in torch's cache."""
+        with self.on_device():
+            self._body(Shape(self._limits.max_num_tokens, True))
+            self._head(self._limits.max_logit_rows, PLAIN)
+
+    def capture(self, on_progress: Callable[[int], None] = lambda count: None) -> None:
+        with self.on_device():
+            self._graphs = Graphs(self._program.device)
+            for key, function in self.plan().items():
+                self._graphs.capture(key, function)
+                on_progress(1)
+
+    def launch(self, batch: Batch, edit: Edit | None = None) -> Launched:
+        """Call within `on_device`, with at most one earlier step not yet waited for."""
+        count, mixed = len(batch.sources), batch.chunks is not None
+        mixed = mixed or (bool(self._decode_sizes) and count > self._decode_sizes[-1])
+        shape = Shape(_round_up(count, self._mixed_sizes if mixed else self._decode_sizes), mixed)
+        lines = len(batch.picks) and _round_up(len(batch.picks), self._line_counts)
+        stages = self.sampler.describe(batch, self._staging.write(batch, shape, lines))
+        self._staging.send()
+        if batch.page_changes is not None:
+            indices, pages = upload(batch.page_changes, self._program.device)
+            self._page_table.put_(indices, pages.int())
+
+        tokens = scores = None
+        self._graphs.replay(shape) if self._graphs else self._body(shape)
+        if lines:
+            tokens, scores = (
+                self._replay_head(lines, stages) if self._graphs and not edit else self._head(lines, stages, edit)
+            )
+            tokens, scores = (x if x is None else x.to("cpu", non_blocking=True) for x in (tokens, scores))
+        self._events.reverse()
+        if done := self._events[0]:
+            done.record(self.stream)
+        return Launched(batch, tokens, scores, done)
+
+    def _replay_head(self, lines: int, stages: Stages) -> Any:
+        assert self._graphs is not None
+        if (lines, stages) not in self._graphs:
+            self._graphs.capture((lines, stages), lambda: self._head(lines, stages))
+        return self._graphs.replay((lines, stages))
+
+    def _body(self, shape: Shape) -> None:
+        counts, sources, positions, rows, picks, tiles = self._staging.fields(shape)
+        step = Step(positions, rows, rows[: self._limits.max_batch_size], tiles, counts, self._page_table)
+        values = self._program.body(self._feed.index_select(0, sources)[None], positions[None], step, self.caches)
+        axes = self._program.token_axes
+        if not self._handed:
+            sizes = (
+                (*x.shape[:axis], self._limits.max_logit_rows, *x.shape[axis + 1 :])
+                for x, axis in zip(values, axes, strict=True)
+            )
+            self._handed = [x.new_zeros(size) for x, size in zip(values, sizes, strict=True)]
+        for value, handed, axis in zip(values, self._handed, axes, strict=True):
+            torch.index_select(value, axis, picks, out=handed.narrow(axis, 0, len(picks)))
+
+    def _head(self, lines: int, stages: Stages, edit: Edit | None = None) -> tuple[Tensor, Tensor | None]:
+        values = [x.narrow(axis, 0, lines) for x, axis in zip(self._handed, self._program.token_axes, strict=True)]
+        logits = self._program.head(*values)[0, :, : self._program.logits_width]
+        return self.sampler(logits, self._staging.draws(lines), stages, edit)
+
+
+def _round_up(count: int, sizes: list[int]) -> int:
+    return sizes[bisect.bisect_left(sizes, count)] if sizes else count

@@ -1,0 +1,116 @@
+"""From logits to tokens and logprobs. A step runs only the stages that some line of it needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.sampling import Draw
+from autodeploy.custom_ops.step import SCRATCH_ROW
+from autodeploy.runtime.adjustments import Adjustments, needs_adjusting
+from autodeploy.runtime.outputs import Logprob, TokenLogprobs
+from autodeploy.runtime.params import MAX_LOGPROBS
+from autodeploy.runtime.scheduler import Batch, Sequence
+from autodeploy.runtime.transfer import upload
+
+_SLICE_LINES = 128  # float32 copies of the logits exist for this many lines at a time
+_COPIES = 5
+_TOP_SIZES = (0, 8, 32, MAX_LOGPROBS)
+
+
+class Stages(NamedTuple):
+    adjust: bool = False
+    top: int | None = None
+    """How many of the likeliest tokens to report. None: no logprobs at all."""
+
+
+PLAIN = Stages()
+
+
+class Sampler:
+    @staticmethod
+    def extra_bytes(num_rows: int, width: int) -> int:
+        """What the optional stages take, when they are first used."""
+        return Adjustments.nbytes(num_rows, width) + _COPIES * 4 * min(_SLICE_LINES, max(num_rows, 128)) * width
+
+    def __init__(self, sample: Callable[..., Tensor], last_tokens: Tensor, width: int) -> None:
+        self._sample, self._last_tokens, self._width = sample, last_tokens, width
+        num_rows = len(last_tokens)
+        self._draws = np.zeros((num_rows, len(Draw)))
+        self._draws[SCRATCH_ROW, Draw.TARGET] = -1
+        self._needs = np.zeros((num_rows, 3), np.int64)  # adjusting, and each kind of logprobs as its count + 1
+        self._any_needs = False
+        self._adjustments: Adjustments | None = None
+
+    def seat(self, seated: list[tuple[int, Sequence]]) -> None:
+        for row, sequence in seated:
+            params, adjusts = sequence.request.params, needs_adjusting(sequence)
+            temperature = 0 if params.is_greedy else params.temperature or 1
+            top_k = params.top_k if 0 < (params.top_k or 0) < self._width else 0
+            seed = sequence.completion.seed
+            self._draws[row] = temperature, top_k, params.top_p or 1, params.min_p or 0, seed, 0, row, -1
+            self._needs[row] = adjusts, *(0 if n is None else n + 1 for n in (params.logprobs, params.prompt_logprobs))
+            if adjusts:
+                self._adjustments = self._adjustments or Adjustments(
+                    len(self._draws), self._width, self._last_tokens.device
+                )
+                self._adjustments.seat(row, sequence)
+        self._any_needs = bool(self._needs.any())
+        if self._adjustments:
+            self._adjustments.active.copy_(upload(self._needs[:, 0] > 0, self._last_tokens.device))
+
+    def describe(self, batch: Batch, draws: np.ndarray) -> Stages:
+        """Fill `draws`, which may have padding lines, for the batch's picks."""
+        sampled, picked = batch.num_sampled, len(batch.picks)
+        draws[:sampled] = self._draws[batch.pick_rows[:sampled]]
+        draws[:sampled, Draw.POSITION] = batch.pick_positions[:sampled]
+        draws[sampled:] = self._draws[SCRATCH_ROW]
+        if not self._any_needs:
+            return PLAIN
+        adjust, most, _ = self._needs[batch.pick_rows[:sampled]].max(0, initial=0).tolist()
+        if batch.targets is not None:
+            draws[sampled:picked, Draw.TARGET] = batch.targets
+            most = max(most, self._needs[batch.pick_rows[sampled:], 2].max())
+        return Stages(bool(adjust), next(size for size in _TOP_SIZES if size + 1 >= most) if most else None)
+
+    def __call__(
+        self, logits: Tensor, draws: Tensor, stages: Stages, edit: Callable[[Tensor, int], None] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Tokens, and scores for `read_logprobs`. `edit(logits, first_line)` may change a slice of logits in place."""
+        if stages == PLAIN and edit is None:
+            return self._sample(logits, draws, self._last_tokens), None
+        adjustments = self._adjustments if stages.adjust else None
+        tokens, scores = [], []
+        for first in range(0, len(logits), _SLICE_LINES):
+            raw, lines = logits[first : first + _SLICE_LINES], draws[first : first + _SLICE_LINES]
+            final = adjustments.apply(raw, lines) if adjustments else raw.to(torch.float32, copy=True) if edit else raw
+            if edit:
+                edit(final, first)
+            tokens.append(self._sample(final, lines, self._last_tokens))
+            del final
+            if adjustments:
+                adjustments.count(tokens[-1], lines)
+            if stages.top is not None:
+                targets = lines[:, Draw.TARGET].long()
+                scores.append(_score(raw, targets.where(targets >= 0, tokens[-1]), stages.top))
+        return torch.cat(tokens), torch.cat(scores) if scores else None
+
+
+def _score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+    """For each line: the token's logprob and rank, then the `top` likeliest ids, then their logprobs."""
+    width = logits.shape[1]
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    own = logprobs.gather(1, tokens.clamp(0, width - 1)[:, None]).masked_fill(tokens[:, None] >= width, -torch.inf)
+    rank = (logprobs > own).sum(-1, keepdim=True, dtype=torch.int32) + 1
+    values, ids = logprobs.topk(min(top, width))
+    return torch.cat((own, rank.float(), ids.float(), values), 1)
+
+
+def read_logprobs(scores: list[float], token: int, count: int) -> TokenLogprobs:
+    top = len(scores) // 2 - 1
+    entry = {token: Logprob(scores[0], int(scores[1]))}
+    for index in range(min(count, top)):
+        entry.setdefault(int(scores[2 + index]), Logprob(scores[2 + top + index], index + 1))
+    return entry

@@ -1,0 +1,142 @@
+"""Each row's page tables, one per cache group: growth, windows and prefix reuse."""
+
+import hashlib
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autodeploy.custom_ops.step import SCRATCH_PAGE
+from autodeploy.runtime.pages import PagePool
+
+
+def sparse_table(*shape: int) -> np.ndarray:
+    """int32 zeros that take memory only where they are written. NumPy's own would ask for huge pages."""
+    return np.frombuffer(mmap.mmap(-1, 4 * int(np.prod(shape))), np.int32).reshape(shape)
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`arange(start, start + count)` for each pair, joined."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1] if len(ends) else 0) + (starts - ends + counts).repeat(counts)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """How many pages sequences take."""
+
+    page_size: int
+    windows: Sequence[int | None]
+    """Of each cache group."""
+    max_num_tokens: int
+
+    def pages_per_group(self, length: Any) -> Any:
+        return (length + (self.page_size - 1)) // self.page_size
+
+    def peak_pages(self, length: Any) -> Any:
+        """The most pages held at once on the way to `length` cached tokens. Takes an int or an array."""
+        whole = self.pages_per_group(length)
+        spans = (None if window is None else window + self.max_num_tokens for window in self.windows)
+        return sum(whole if span is None else np.minimum(whole, self.pages_per_group(span) + 1) for span in spans)
+
+
+class PageTables:
+    """Row r holds `table[g, r, first[g, r] : end[r]]` in group g."""
+
+    def __init__(self, paging: Paging, num_pages: int, num_rows: int, max_seq_len: int, reuse: bool) -> None:
+        self.paging, self.pool, self._reuse = paging, PagePool(num_pages), reuse
+        self._groups = len(paging.windows)
+        self._windowed = [(group, window) for group, window in enumerate(paging.windows) if window is not None]
+        self.table = sparse_table(self._groups, num_rows, paging.pages_per_group(max_seq_len))
+        self.first = np.zeros((self._groups, num_rows), np.int64)
+        self.end = np.zeros(num_rows, np.int64)
+        self._digests: list[list[bytes]] = [[] for _ in range(num_rows)]
+        self._num_named = [0] * num_rows
+        self._changed: list[np.ndarray] = []
+
+    def held(self, rows: Any) -> Any:
+        return self._groups * self.end[rows] - self.first[:, rows].sum(0)
+
+    def grow(self, rows: np.ndarray, lengths: np.ndarray) -> bool:
+        """Give each row room for its length, or change nothing if the pool cannot."""
+        extra = self.paging.pages_per_group(lengths) - self.end[rows]
+        if not (count := int(extra.sum())):
+            return True
+        if count * self._groups > self.pool.available:
+            return False
+        self._place(rows.repeat(extra), ranges(self.end[rows], extra), self.pool.take(count * self._groups))
+        self.end[rows] += extra
+        return True
+
+    def slide(self, rows: np.ndarray, positions: np.ndarray) -> None:
+        """Give back the pages that a query at each row's position, or later, cannot see."""
+        for group, window in self._windowed:
+            needed = (positions - window + 1) // self.paging.page_size
+            behind = needed > self.first[group, rows]
+            for row, page in zip(rows[behind].tolist(), needed[behind].tolist(), strict=True):
+                self.pool.release(self.table[group, row, self.first[group, row] : page])
+                self.first[group, row] = page
+
+    def clear(self, row: int) -> None:
+        for group in range(self._groups):
+            self.pool.release(self.table[group, row, self.first[group, row] : self.end[row]])
+        self.first[:, row] = self.end[row] = self._num_named[row] = 0
+        self._digests[row] = []
+
+    def changes(self) -> np.ndarray | None:
+        """Flat indices into the table, over their new values, since the last call."""
+        if not self._changed:
+            return None
+        indices, self._changed = np.concatenate(self._changed), []
+        return np.stack((indices, self.table.reshape(-1)[indices]))
+
+    def adopt_prefix(self, row: int, tokens: np.ndarray) -> int:
+        """Start an empty row with the cached pages of the longest prefix of `tokens`. Returns that length."""
+        size = self.paging.page_size
+        if not self._reuse or len(tokens) < size:
+            return 0
+        count = len(self._hash(row, tokens))
+        found = np.array([self.pool.find(self._keys(row, group, 0, count)) for group in range(self._groups)])
+        if not found.any():
+            return 0
+        lengths = np.arange(count + 1)
+        firsts = np.zeros((self._groups, count + 1), np.int64)
+        for group, window in self._windowed:
+            firsts[group] = np.maximum((lengths * size - window + 1) // size, 0)
+        missing = np.pad((found == SCRATCH_PAGE).cumsum(1), ((0, 0), (1, 0)))
+        end = int(lengths[(missing == np.take_along_axis(missing, firsts, 1)).all(0)][-1])
+        self._place(row, np.arange(end), found[:, :end])
+        self.first[:, row], self.end[row], self._num_named[row] = firsts[:, end], end, end
+        for group in range(self._groups):
+            self.pool.share(found[group, firsts[group, end] : end])
+        return end * size
+
+    def publish(self, row: int, tokens: np.ndarray) -> None:
+        """Let others find the row's full pages, which hold `tokens` or will before any later step runs."""
+        end = len(tokens) // self.paging.page_size
+        if not self._reuse or end <= self._num_named[row]:
+            return
+        self._hash(row, tokens)
+        for group in range(self._groups):
+            start = min(max(self._num_named[row], self.first[group, row]), end)
+            self.pool.name(self.table[group, row, start:end].tolist(), self._keys(row, group, start, end))
+        self._num_named[row] = end
+
+    def _place(self, rows: Any, columns: np.ndarray, pages: np.ndarray) -> None:
+        _, num_rows, width = self.table.shape
+        indices = (np.arange(self._groups)[:, None] * (num_rows * width) + (rows * width + columns)).reshape(-1)
+        self.table.reshape(-1)[indices] = pages.reshape(-1)
+        self._changed.append(indices)
+
+    def _hash(self, row: int, tokens: np.ndarray) -> list[bytes]:
+        """Extend the row's chain, in which each digest covers a page and all before it."""
+        digests, data, step = self._digests[row], tokens.data.cast("B"), self.paging.page_size * tokens.itemsize
+        for start in range(len(digests) * step, len(data) - step + 1, step):
+            digests.append(hashlib.sha256((digests[-1] if digests else b"") + data[start : start + step]).digest())
+        return digests
+
+    def _keys(self, row: int, group: int, start: int, end: int) -> list[bytes]:
+        digests = self._digests[row][start:end]
+        return [digest + group.to_bytes(2) for digest in digests] if group else digests

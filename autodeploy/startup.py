@@ -1,0 +1,101 @@
+"""From a compiled model to a running engine."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from autodeploy.compile.lowering import Kernels, TritonKernels, lower, require_support
+from autodeploy.compile.model import CompiledModel
+from autodeploy.errors import NotEnoughMemoryError
+from autodeploy.options import Options
+from autodeploy.progress import Phases
+from autodeploy.runtime.config import Limits
+from autodeploy.runtime.engine import Engine
+from autodeploy.runtime.memory import GIB, free_bytes, longest_sequence, pool_bytes
+from autodeploy.runtime.runner import Runner
+from autodeploy.runtime.sampler import Sampler
+from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.tables import PageTables, Paging
+from autodeploy.weights.checkpoint import Checkpoint
+from autodeploy.weights.loading import load_weights
+
+
+def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases) -> Engine:
+    device, limits = options.device, options.limits(model.max_seq_len)
+    with _memory_errors(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        kernels = TritonKernels(device) if options.attn_backend == "triton" else Kernels()
+        require_support(model, kernels)
+        _require_room(model, device)
+        with phases("Load the weights", model.weight_bytes) as advance:
+            weights = load_weights(model.recipes, checkpoint, model.constants, device, advance)
+        program = lower(model, weights, kernels, device, options.uses_compile)
+        runner = Runner(program, limits)
+        if device.type == "cuda" or options.uses_compile:
+            in_parallel = isinstance(kernels, TritonKernels) and device.type == "cuda"
+            with phases("Compile the kernels"), kernels.launcher.compiling() if in_parallel else nullcontext():  # type: ignore[attr-defined]
+                runner.visit_sizes()
+
+        with phases("Allocate the cache"):
+            paging = Paging(limits.page_size, model.cache_layout.windows, limits.max_num_tokens)
+            capacity = _pool_capacity(model, runner, paging, limits, options)
+            limits = dataclasses.replace(limits, max_seq_len=_fitting_length(paging, capacity, limits, options))
+            runner.allocate(capacity + 1, limits.max_seq_len)
+        if limits.max_seq_len < model.max_seq_len:
+            phases.say(f"  max_seq_len is {limits.max_seq_len:,}, not {model.max_seq_len:,}: the cache holds no more.")
+        if limits.capture:
+            with phases("Capture CUDA graphs", len(runner.plan())) as advance:
+                runner.capture(advance)
+    tables = PageTables(paging, capacity + 1, limits.max_batch_size + 1, limits.max_seq_len, limits.reuse_prefixes)
+    return Engine(runner, Scheduler(limits, tables, program.vocab_size), limits)
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise NotEnoughMemoryError(
+            "The GPU ran out of memory while starting. Free some, or lower max_num_tokens, max_batch_size or "
+            "kv_cache_config's free_gpu_memory_fraction."
+        ) from None
+
+
+def _require_room(model: CompiledModel, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if model.weight_bytes > (free := free_bytes(device)):
+        smaller = "dtype bfloat16" if model.info.dtype == torch.float32 else "a smaller model"
+        raise NotEnoughMemoryError(
+            f"The weights take {model.weight_bytes / GIB:.1f} GiB, and {device} has {free / GIB:.1f} GiB free. "
+            f"Free some memory, or use {smaller}."
+        )
+
+
+def _pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits: Limits, options: Options) -> int:
+    """Pages, besides the scratch page."""
+    cache, page_bytes = options.kv_cache_config, model.cache_layout.page_bytes(limits.page_size)
+    groups, num_rows = len(paging.windows), limits.max_batch_size + 1
+    per_sequence = groups * paging.pages_per_group(limits.max_seq_len)
+    most = (
+        limits.max_batch_size * per_sequence
+        if cache.max_tokens is None
+        else groups * (cache.max_tokens // limits.page_size)
+    )
+    asked = most if cache.max_tokens else int(paging.peak_pages(options.max_seq_len or 0))
+    reserved = Sampler.extra_bytes(num_rows, model.info.vocab_size) + 4 * num_rows * per_sequence
+    available = pool_bytes(
+        options.device, runner.rehearse, cache.free_gpu_memory_fraction, reserved, (asked + 1) * page_bytes
+    )
+    return min(most, available // page_bytes - 1)
+
+
+def _fitting_length(paging: Paging, capacity: int, limits: Limits, options: Options) -> int:
+    length = longest_sequence(paging, capacity, limits.max_seq_len)
+    if options.max_seq_len is not None and length < options.max_seq_len:
+        raise NotEnoughMemoryError(
+            f"The cache cannot hold one sequence of max_seq_len={options.max_seq_len}. "
+            f"Use at most {length}, or give it more memory in kv_cache_config."
+        )
+    return length
