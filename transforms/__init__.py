@@ -3,6 +3,9 @@
 from autodeploy.transforms.activation import match_activation
 from autodeploy.transforms.attention import match_attention
 from autodeploy.transforms.cache import fuse_qk_norm, fuse_rope_append, insert_cache
+from autodeploy.transforms.display.diff import diff
+from autodeploy.transforms.display.drawing import draw
+from autodeploy.transforms.display.summary import summary
 from autodeploy.transforms.driver import VerificationError, graph_pass, normalise, run_passes
 from autodeploy.transforms.graph import Builder, arguments, is_static, shape, val
 from autodeploy.transforms.linears import (
@@ -34,6 +37,8 @@ __all__ = [
     "arguments",
     "capture",
     "casts",
+    "diff",
+    "draw",
     "fuse_linear_activation",
     "fuse_norm_linear",
     "fuse_qk_norm",
@@ -59,6 +64,7 @@ __all__ = [
     "rewrite",
     "run_passes",
     "shape",
+    "summary",
     "tabulate_positions",
     "val",
     "views",

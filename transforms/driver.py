@@ -1,4 +1,4 @@
-"""Runs passes. The driver owns normalising, clean-up, timing and verification, so that no pass repeats them."""
+"""Runs passes. The driver owns normalising, clean-up, timing, history and verification, so that no pass repeats them."""
 
 import functools
 import time
@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from autodeploy.errors import AutoDeployError
 from autodeploy.transforms.normalise import normalise_graph, simplify
-from autodeploy.transforms.report import Report
+from autodeploy.transforms.report import Report, Reports
+from autodeploy.transforms.snapshot import snapshot
 
 Options = ParamSpec("Options")
 Pass = Callable[[GraphModule], Report | None]
@@ -25,24 +26,31 @@ def graph_pass(
     function: Callable[Concatenate[GraphModule, Options], Report | None],
 ) -> Callable[Concatenate[GraphModule, Options], Report]:
     """Make a function that edits a graph into a pass: it gets a normalised graph, and leaves one that runs."""
+    name = getattr(function, "__name__", type(function).__name__)
 
     @functools.wraps(function)
     def run(gm: GraphModule, /, *args: Options.args, **kwargs: Options.kwargs) -> Report:
         if not isinstance(gm, GraphModule):
             raise TypeError(
-                f"{function.__name__} takes a torch.fx.GraphModule, not {type(gm).__name__}. "
+                f"{name} takes a torch.fx.GraphModule, not {type(gm).__name__}. "
                 "Pass torch.export.export(module, args).module(), or autodeploy.export(model)."
             )
         started = time.perf_counter()
         if not gm.meta.get("normalised"):
             normalise_graph(gm)
             gm.meta["normalised"] = True
+        before = snapshot(gm.graph)
         report = function(gm, *args, **kwargs)
+        if not isinstance(report, Report | None):
+            raise TypeError(
+                f"The pass {name} returned {type(report).__name__}. Edit the graph in place; return a Report or None."
+            )
         if report is None or report.matches:
             simplify(gm)
         gm.recompile()
         report = report or Report()
-        report.name, report.seconds = function.__name__, time.perf_counter() - started
+        report.before, report.after = before, snapshot(gm.graph)
+        report.name, report.seconds = name, time.perf_counter() - started
         return report
 
     run.is_graph_pass = True  # type: ignore[attr-defined]
@@ -55,10 +63,10 @@ def normalise(gm: GraphModule) -> Report:
     return Report()
 
 
-def run_passes(gm: GraphModule, passes: Iterable[Pass], *, verify: Sequence[Any] | None = None) -> list[Report]:
+def run_passes(gm: GraphModule, passes: Iterable[Pass], *, verify: Sequence[Any] | None = None) -> Reports:
     """Apply `passes` in order. With `verify`, example inputs, raise at the first pass that changes the outputs."""
     expected = None if verify is None else _outputs(gm, verify)
-    reports = []
+    reports = Reports()
     for function in passes:
         plain, options = (
             (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})

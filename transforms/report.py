@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from autodeploy.transforms.repeats import fold_paths, group_alike
+from autodeploy.transforms.snapshot import Snapshot
+
 
 @dataclass(frozen=True)
 class Site:
@@ -25,10 +28,28 @@ class Report:
     matches: list[Site] = field(default_factory=list)
     misses: list[Site] = field(default_factory=list)
     seconds: float = 0.0
+    before: Snapshot = field(default_factory=dict)
+    """The normalised graph as the pass found it. The driver fills this in, and `after`."""
+    after: Snapshot = field(default_factory=dict)
 
     def __add__(self, other: "Report") -> "Report":
-        return Report(self.name, self.matches + other.matches, self.misses + other.misses, self.seconds + other.seconds)
+        sites = (self.matches + other.matches, self.misses + other.misses)
+        return Report(self.name, *sites, self.seconds + other.seconds, self.before, other.after)
 
     def __repr__(self) -> str:
         lines = [f"{self.name}: {len(self.matches)} matched, {len(self.misses)} missed"]
-        return "\n".join(lines + [f"  {site.module or site.node}: {site.reason}" for site in self.misses])
+        for sites in group_alike(self.misses, lambda site: (site.module, site.reason)):
+            lines.append(f"  {fold_paths(site.module for site in sites) or sites[0].node}: {sites[0].reason}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return Reports([self])._repr_html_()
+
+
+class Reports(list[Report]):
+    """Those of passes that ran one after another. A notebook shows them as one table."""
+
+    def _repr_html_(self) -> str:
+        from autodeploy.transforms.display.summary import summary  # which imports this module
+
+        return summary(self)._repr_html_()
