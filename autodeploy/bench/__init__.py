@@ -1,0 +1,1 @@
+"""Benchmarks of this engine and of others. docs/bench.md describes the commands and the plug-in protocol."""

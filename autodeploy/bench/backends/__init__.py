@@ -1,0 +1,34 @@
+"""Finds backends by name: those that ship here, and those that other packages register."""
+
+from collections.abc import Callable
+from importlib.metadata import EntryPoint, entry_points
+
+from autodeploy.bench.protocol import Backend, Setup
+from autodeploy.errors import OptionError, first_line, unknown_name
+
+GROUP = "autodeploy.bench.backends"
+_SHIPPED = {  # not read from metadata, so that a checkout runs without being installed
+    "autodeploy": "engine:EngineBackend",
+    "transformers": "transformers:TransformersBackend",
+    "vllm": "vllm:VllmBackend",
+    "openai": "openai:OpenAiBackend",
+}
+_ALIASES = {"pytorch": "autodeploy", "_autodeploy": "autodeploy"}
+
+
+def find_backend(name: str) -> EntryPoint:
+    """Imports nothing."""
+    known = {point.name: point for point in entry_points(group=GROUP)}
+    known |= {key: EntryPoint(key, f"{__name__}.{value}", GROUP) for key, value in _SHIPPED.items()}
+    if (name := _ALIASES.get(name, name)) not in known:
+        raise unknown_name("backend", name, known)
+    return known[name]
+
+
+def load_backend(name: str) -> Callable[[Setup], Backend]:
+    point = find_backend(name)
+    try:
+        return point.load()
+    except (ImportError, AttributeError) as error:
+        cause = first_line(error).rstrip(".")
+        raise OptionError(f"Cannot load the {name} backend: {cause}. Install what it needs.") from None

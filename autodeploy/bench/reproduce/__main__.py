@@ -1,0 +1,98 @@
+"""Reproduces the figures in docs/performance.md, as Markdown on stdout, a row at a time.
+
+    python -m autodeploy.bench.reproduce                               the throughput table
+    python -m autodeploy.bench.reproduce -m qwen3-0.6b -w short,mixed  some of its rows
+    python -m autodeploy.bench.reproduce startup host                  other sections; `all` is every one
+    python -m autodeploy.bench.reproduce all --small                   a rehearsal on a CPU, with shrunken models
+
+    rates     output tokens/s through `LLM.generate`, beside vLLM, the card's limit and the target
+    startup   process start to first token, cold and warm, on a checkpoint that it writes (llama-3.1-8b: 16 GB)
+    host      the host's time per decode step at 2,000 running, with and without 100,000 waiting (llama-3.2-1b)
+    sampling  `short` with sampling, and with detokenising, against greedy (qwen3-0.6b)
+    soak      100,000 varied requests, a fifth of them cancelled (qwen3-0.6b)
+    cpu       against transformers' `generate` on the CPU (SmolLM2-135M-Instruct, from the Hub)
+
+`--model` replaces a section's models. It takes a reference name, a Hub id or any folder with a config.json; only `cpu`
+reads real weights. `--workload prompt-32k` times one 32,000-token prompt. `--set max_num_tokens=16384` sets an
+option of `LLM`, for experiments: that departs from the method, and the output says so.
+
+Each engine has its own process. When one fails the others still run, and the exit status is 1.
+"""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+import yaml
+
+from autodeploy.bench.child import run_in_child
+from autodeploy.bench.reference import MODELS, WORKLOADS
+from autodeploy.bench.reproduce import cpu, host, rates, soak, starts
+from autodeploy.bench.reproduce.job import Job, print_row
+from autodeploy.errors import AutoDeployError
+from autodeploy.validation import choice
+
+
+class Section(NamedTuple):
+    measure: Callable[[Job], None]
+    columns: tuple[str, ...]
+    models: tuple[str, ...]
+
+
+SECTIONS = {
+    "rates": Section(rates.measure, rates.COLUMNS, tuple(MODELS)),
+    "startup": Section(starts.measure, starts.COLUMNS, ("llama-3.1-8b",)),
+    "host": Section(host.measure, host.COLUMNS, ("llama-3.2-1b",)),
+    "sampling": Section(rates.measure_sampling, rates.SAMPLING_COLUMNS, ("qwen3-0.6b",)),
+    "soak": Section(soak.measure, soak.COLUMNS, ("qwen3-0.6b",)),
+    "cpu": Section(cpu.measure, cpu.COLUMNS, ("HuggingFaceTB/SmolLM2-135M-Instruct",)),
+}
+
+
+def reproduce(
+    sections: Annotated[list[str] | None, typer.Argument(help=f"{', '.join(SECTIONS)} or all. Default: rates.")] = None,
+    *,
+    model: Annotated[list[str] | None, typer.Option("--model", "-m", help="Repeat it, or use commas.")] = None,
+    workload: Annotated[list[str] | None, typer.Option("--workload", "-w", help=", ".join(WORKLOADS))] = None,
+    small: Annotated[
+        bool, typer.Option("--small", help="Shrink the models and loads. The figures mean nothing.")
+    ] = False,
+    settings: Annotated[list[str] | None, typer.Option("--set", help="An option of LLM, as NAME=VALUE.")] = None,
+) -> None:
+    """Reproduce the figures in docs/performance.md."""
+    names = [choice("section", name, [*SECTIONS, "all"]) for name in _split(sections) or ["rates"]]
+    workloads = [choice("workload", name, WORKLOADS) for name in _split(workload)]
+    options = {name: yaml.safe_load(value) for name, _, value in (item.partition("=") for item in settings or ())}
+    if small or options:
+        print(f"Not the reference method: {options | ({'small': True} if small else {})}")
+    failed = False
+    for name in SECTIONS if "all" in names else names:
+        section = SECTIONS[name]
+        print()
+        print_row(*section.columns)
+        print_row(*["---"] * len(section.columns))
+        for one in _split(model) or section.models:
+            with tempfile.TemporaryDirectory(prefix="autodeploy-reproduce-") as scratch:
+                outcome = run_in_child(section.measure, Job(one, workloads, small, options, Path(scratch)))
+            if outcome.interrupted:
+                raise typer.Exit(130)
+            if outcome.error:
+                print_row(one, f"FAILED: {outcome.error}")
+                failed = True
+    raise typer.Exit(int(failed))
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return [item for value in values or () for item in value.split(",") if item]
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(reproduce)
+    try:
+        app()
+    except AutoDeployError as error:
+        sys.exit(f"Error: {error}")

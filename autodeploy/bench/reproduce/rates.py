@@ -1,0 +1,56 @@
+"""Output tokens per second on the reference workloads."""
+
+import statistics
+import sys
+from typing import Any
+
+from autodeploy.bench.limits import H100, limit_tok_s, model_sizes
+from autodeploy.bench.reference import WORKLOADS, Shape, targets
+from autodeploy.bench.reproduce.job import Job, print_row, rate_tok_s
+
+COLUMNS = ("Model", "Workload", "autodeploy", "vLLM", "Ratio", "H100 limit", "Of limit", "Target", "Met")
+SAMPLING_COLUMNS = ("Model", "`short`", "Tokens/s", "Of greedy", "Target")
+_WARM_UP = Shape(64, (128, 128), (32, 32))
+_VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
+    "greedy": ({}, "-"),
+    "temperature 0.8, top_p 0.95": ({"temperature": 0.8, "top_p": 0.95}, "85%"),
+    "detokenised": ({"detokenize": True}, "90%"),
+}
+
+
+def measure(job: Job) -> None:
+    known = {workload: target for (model, workload), target in targets().items() if model == job.name}
+    names = job.workloads or list(known) or [name for name in WORKLOADS if name != "prompt-32k"]
+    runs = {
+        name: [job.requests(WORKLOADS[name], f"{name}/{seed}") for seed in range(3 if "batch" in name else 1)]
+        for name in dict.fromkeys(names)
+    }
+    longest = max(len(request.input_ids) + request.output_tokens for one in runs.values() for request in one[0])
+    sizes = model_sizes(job.model.config)
+    with job.start(max_seq_len=max(longest, job.method["max_seq_len"])) as llm:
+        rate_tok_s(llm, job.requests(_WARM_UP, "warm-up"))
+        for name, repeats in runs.items():
+            before = llm.stats()
+            rates = [rate_tok_s(llm, requests) for requests in repeats]
+            ours, target = statistics.median(rates), known.get(name)
+            limit = target.limit if target else sizes and limit_tok_s(sizes, repeats[0], H100)
+            peer = (f"{target.vllm:,}", f"{ours / target.vllm:.2f}x") if target else ("-", "-")
+            ceiling = (f"{limit:,.0f}", f"{ours / limit:.0%}") if limit else ("-", "-")
+            goal = (f"{target.target:,}", "yes" if ours >= target.target else "no") if target else ("-", "-")
+            print_row(job.name, name, f"{ours:,.0f}", *peer, *ceiling, *goal)
+            _print_detail(rates, before, llm.stats())
+
+
+def _print_detail(rates: list[float], before: Any, after: Any) -> None:
+    counts = f"{after.steps - before.steps} steps, {after.preemptions - before.preemptions} preemptions"
+    times = f"recent steps {after.step_ms:.2f} ms, host {after.host_ms:.2f} ms"
+    print(f"  runs {[round(rate) for rate in rates]}; {counts}; {times}", file=sys.stderr, flush=True)
+
+
+def measure_sampling(job: Job) -> None:
+    with job.start(text=True) as llm:
+        rates = {}
+        for name, (sampling, target) in _VARIANTS.items():
+            rate_tok_s(llm, job.requests(_WARM_UP, f"warm-up/{name}"), **sampling)
+            rates[name] = rate_tok_s(llm, job.requests(WORKLOADS["short"], name), **sampling)
+            print_row(job.name, name, f"{rates[name]:,.0f}", f"{rates[name] / rates['greedy']:.0%}", target)
