@@ -21,7 +21,7 @@ from autodeploy.transforms.graph import (
 )
 
 _RESHAPES = (aten.view, aten.reshape, aten.unsqueeze, aten.squeeze, aten.flatten, aten.unflatten)
-_SELF_INVERSE = (aten.transpose, aten.t)
+_SELF_INVERSE = (aten.transpose, aten.swapaxes, aten.t, aten.mT, aten.numpy_T)
 _IDENTITIES = (aten.alias, aten.detach, aten.contiguous, aten.to)
 
 

@@ -41,6 +41,16 @@ from autodeploy.transforms.layout import lift_permute, sink_permute
 from autodeploy.transforms.unwrap import drop_assertions, inline_grad_regions
 
 _STRIDE_SENSITIVE = (aten.view_as_complex, aten.view.dtype, aten.as_strided)
+_SYNONYMS = {
+    aten.multiply: aten.mul,
+    aten.divide: aten.div,
+    aten.true_divide: aten.div,
+    aten.subtract: aten.sub,
+    aten.negative: aten.neg,
+    aten.clip: aten.clamp,
+    aten.absolute: aten.abs,
+    aten.linalg_matmul: aten.matmul,
+}
 _END = 2**63 - 1
 
 
@@ -105,6 +115,12 @@ def _drop_copy(node: Node) -> Node | None:
 
 def _identity(node: Node, emit: Builder) -> Node:
     return source(node)
+
+
+def _synonym(node: Node, emit: Builder) -> Node:
+    target: Any = node.target
+    usual = getattr(_SYNONYMS[target.overloadpacket], target._overloadname)
+    return emit.with_value(val(node), usual, *node.args, **node.kwargs)
 
 
 def _dropout(node: Node, emit: Builder) -> Node | None:
@@ -229,6 +245,7 @@ def _linear(node: Node, emit: Builder) -> Node | None:
 
 
 _RULES: dict[Any, Callable[[Node, Builder], Node | None]] = {
+    **dict.fromkeys(_SYNONYMS, _synonym),
     **dict.fromkeys([aten.alias, aten.detach], _identity),
     **dict.fromkeys([aten.to, aten._to_copy, aten.type_as], _cast),
     **dict.fromkeys([aten.view, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as], _reshape),

@@ -1,7 +1,9 @@
 """Recognises rotary embeddings. A pattern finds products of a tensor's parts with tables; a probe tells the pairing."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -18,33 +20,44 @@ from autodeploy.transforms.graph import (
     inputs_of,
     is_op,
     is_tensor,
+    numel,
     shape,
     source,
     val,
 )
-from autodeploy.transforms.pattern import Pattern, capture, casts, is_float_cast, op, reshapes
+from autodeploy.transforms.pattern import Pattern, capture, casts, is_float_cast, op, reshapes, through
 from autodeploy.transforms.probe import evaluate, random_like, same
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, Miss, require, rewrite
 
 _REARRANGING = (
-    *(SLICE, RESHAPE, PERMUTE, aten.select, aten.cat, aten.stack, aten.flatten, aten.unflatten, aten.squeeze),
-    *(aten.unsqueeze, aten.neg, aten.roll, aten.flip, aten.contiguous, aten.view_as_complex, aten.complex),
+    *(SLICE, RESHAPE, PERMUTE, aten.select, aten.cat, aten.stack, aten.neg, aten.roll, aten.flip, aten.contiguous),
+    *(aten.view_as_complex, aten.complex),
 )
 
 
 def _pattern() -> Pattern:
     def product(n: int) -> Pattern:
-        return op(aten.mul, capture(f"data{n}", where=is_tensor), capture(f"table{n}", where=is_tensor))
+        table = through(lambda node: is_op(node, aten.neg), capture(f"table{n}", where=is_tensor))
+        return op(aten.mul, capture(f"data{n}", where=is_tensor), table)
 
     def pair(n: int) -> Pattern:
         return casts(op((aten.add, aten.sub), product(n), product(n + 1)))
 
-    def flattened(pattern: Pattern) -> Pattern:
-        return reshapes(casts(pattern)) | op(aten.flatten, casts(pattern), ...)
+    joined = op((aten.cat, aten.stack), [pair(0), pair(2)], ...) | op(aten.view_as_real, product(0))
+    partial = op(aten.cat, [pair(0), pair(2), capture("rest")], capture("axis"))
+    return casts(reshapes(casts(capture("joined", joined)))) | pair(0) | partial
 
-    joined = op((aten.cat, aten.stack), [pair(0), pair(2)], ...)
-    return casts(flattened(joined) | flattened(op(aten.view_as_real, product(0)))) | pair(0)
+
+def _rotated_shape(match: Match) -> tuple[Any, ...]:
+    """The shape with a head's features last. No node need have it: its reshapes may have merged with others."""
+    if rest := match.get("rest"):
+        *lead, last = shape(match.root)
+        return (*lead, last - shape(rest)[-1]) if match["axis"] == len(lead) else ()
+    if "joined" not in match.captures:
+        return shape(match.root)
+    *lead, last = shape(match["joined"])
+    return (*lead, last) if is_op(match["joined"], aten.cat) or not lead else (*lead[:-1], lead[-1] * last)
 
 
 def _rearranges(node: Node) -> bool:
@@ -52,11 +65,17 @@ def _rearranges(node: Node) -> bool:
     return is_op(node, *_REARRANGING) or is_float_cast(node) or negates
 
 
-def _origin(match: Match, data: list[Node]) -> tuple[Node, list[Node]] | None:
-    """The nearest tensor of the result's shape that all of `data` rearrange, and the nodes in between."""
+def _is_wider(x: Node, sizes: tuple[Any, ...]) -> bool:
+    widths = (*shape(x)[-1:], sizes[-1])
+    return shape(x)[:-1] == sizes[:-1] and all(isinstance(n, int) for n in widths) and widths[0] > widths[-1]
+
+
+def _origin(data: list[Node], sizes: tuple[Any, ...]) -> tuple[Node, list[Node]] | None:
+    """The nearest tensor that all of `data` rearrange, of shape `sizes` if any is, and the nodes in between."""
     upstream = ancestors(data, _rearranges)
-    for x in sorted({*upstream, *inputs_of(upstream), *data}, reverse=True):
-        if not is_tensor(x) or shape(x) != shape(match.root) or not val(x).is_floating_point():
+    tensors = filter(is_tensor, {*upstream, *inputs_of(upstream), *data})
+    for x in sorted(tensors, key=lambda x: (shape(x) == sizes, x), reverse=True):
+        if not (numel(x) == math.prod(sizes) or _is_wider(x, sizes)) or not val(x).is_floating_point():
             continue
         between = ancestors(data, lambda node, x=x: node is not x and _rearranges(node))  # type: ignore[misc]
         if between and all(
@@ -91,26 +110,38 @@ def _readings(
 def _replace(match: Match) -> Node | None:
     data = [node for name, node in match.captures.items() if name.startswith("data")]
     tables = list(dict.fromkeys(node for name, node in match.captures.items() if name.startswith("table")))
-    if len(tables) != (1 if val(tables[0]).is_complex() else 2) or not (origin := _origin(match, data)):
+    sizes = _rotated_shape(match)
+    if len(tables) != (1 if val(tables[0]).is_complex() else 2) or not sizes or not (origin := _origin(data, sizes)):
         return None
     x, between = origin
-    width, rank = shape(x)[-1], val(x).ndim
+    width, rank = sizes[-1], len(sizes)
     if not isinstance(width, int) or width % 2 or set(tables) & {x, *between}:
         return None
     match.claim(between)
     fitting = all(0 < val(t).ndim <= rank and shape(t)[-1] in (width, width // 2) for t in tables)
+    fitting = fitting and all(a in (1, b) for a, b in zip(shape(tables[0])[-2::-1], sizes[-2::-1], strict=False))
     require(fitting and shape(tables[0]) == shape(tables[-1]), "its tables do not have an entry per feature or pair")
 
     generator = torch.Generator().manual_seed(0)
     values = {node: random_like(node, generator) for node in [x, *tables]}
+    if rest := match.get("rest"):
+        values.setdefault(rest, random_like(rest, generator))
     result = evaluate(match.root, values)
+    x = match.emit(SLICE, x, rank - 1, 0, width, 1) if _is_wider(x, sizes) else match.emit.reshape(x, sizes)
+    values[x] = evaluate(x, values)
+    result = result[..., :width] if rest else result.reshape(values[x].shape)
     reason = "it mixes features with tables, but not as a rotation of pairs"
     for (nodes, cos, sin), pairing in itertools.product(_readings(tables, values), ("half", "interleaved", "regroup")):
         interleaved = pairing == "interleaved"
         start = _deinterleave(values[x]) if pairing == "regroup" else values[x]
         cos, sin = _spread(cos, width, interleaved), _spread(sin, width, interleaved)
         if same(ops.rope(start, cos, sin, interleaved), result):
-            return _emit_rope(match, x, nodes, pairing)
+            out = _emit_rope(match, x, nodes, pairing)
+            return (
+                match.emit(aten.cat.default, [out, rest], rank - 1)
+                if rest
+                else match.emit.reshape(out, shape(match.root))
+            )
         if same(ops.rope(start, cos, -sin, interleaved), result):
             reason = "its sine has the wrong sign: it rotates the other way"
     raise Miss(reason)

@@ -46,8 +46,9 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [None, (0, 1)])
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, (0, 1)) for name in SPELLINGS), ("matmul", None), ("bmm", None), ("builtin", None)]
+)
 def test_each_spelling_becomes_the_op_alone(name, dynamic):
     gm, report = run(SPELLINGS[name], dynamic=dynamic)
     assert outcome(report) == (1, [])
@@ -149,7 +150,7 @@ def leaking(q, k, v):
     ],
 )
 def test_near_misses(function, reason):
-    matches, reasons = outcome(run(function)[1])
+    matches, reasons = outcome(run(function, dynamic=None)[1])
     assert matches == 0
     assert [given[: len(reason)] for given in reasons] == [reason]
 

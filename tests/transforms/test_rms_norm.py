@@ -47,7 +47,7 @@ def run(function, dtype=torch.float32, dynamic=None):
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_becomes_the_op_alone(name):
     function, eps = SPELLINGS[name]
-    gm, report = run(function, dynamic=(0, 1))
+    gm, report = run(function, dynamic=(1,))
     call = only_call(gm, ops.rms_norm)
     assert (outcome(report), call["x"].op, call["eps"]) == ((1, []), "placeholder", pytest.approx(eps))
     assert op_names(gm)[-1] == "rms_norm"

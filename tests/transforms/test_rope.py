@@ -80,10 +80,18 @@ def head_major(rotate):
 @pytest.mark.parametrize("layout", [lambda rotate: rotate, head_major])
 @pytest.mark.parametrize("rotate", INTERLEAVED)
 def test_each_spelling_in_either_layout_rotates_the_input_itself(rotate, layout):
-    gm, report = run(layout(rotate))
+    gm, report = run(layout(rotate), dynamic=layout is head_major)
     call = only_call(gm, ops.rope)
     assert (outcome(report), call["interleaved"], call["x"].op) == ((1, []), INTERLEAVED[rotate], "placeholder")
     assert op_names(gm)[-1] == "rope"
+
+
+@pytest.mark.parametrize("rotate", [pairs, complex_product])
+def test_heads_that_are_split_just_before_and_merged_just_after(rotate):
+    x, cos, sin = inputs()
+    flat = (x.flatten(2), cos, sin)
+    gm = export(lambda x, cos, sin: rotate(x.unflatten(2, (3, SIZE)), cos, sin).flatten(2), *flat)
+    assert outcome(apply(match_rope, gm, flat)) == (1, [])
 
 
 def test_pairs_that_are_written_as_halves():
@@ -92,6 +100,11 @@ def test_pairs_that_are_written_as_halves():
 
 def concatenated(rotate):
     return lambda x, cos, sin: torch.cat((rotate(x[..., :SIZE], cos, sin), x[..., SIZE:]), -1)
+
+
+def three_pieces(x, cos, sin):
+    first, second = x[..., : SIZE // 2], x[..., SIZE // 2 : SIZE]
+    return torch.cat((first * cos + second * -sin, first * sin + second * cos, x[..., SIZE:]), -1)
 
 
 def overwritten(rotate):
@@ -103,10 +116,15 @@ def overwritten(rotate):
     return partial
 
 
-@pytest.mark.parametrize("partial", [concatenated, overwritten])
-@pytest.mark.parametrize("rotate", [rotate_half, pairs, complex_product])
-def test_partial_rotation_is_one_op(rotate, partial):
-    gm, report = run(head_major(partial(rotate)), size=20, dynamic=False)
+@pytest.mark.parametrize(
+    "rotate",
+    [
+        three_pieces,
+        *(part(whole) for part in (concatenated, overwritten) for whole in (halves, pairs, complex_product)),
+    ],
+)
+def test_partial_rotation_is_one_op(rotate):
+    gm, report = run(head_major(rotate), size=20, dynamic=False)
     call = only_call(gm, ops.rope)
     assert (outcome(report), call["x"].op, shape(call["cos"])[-1]) == ((1, []), "placeholder", SIZE)
     assert op_names(gm)[-1] == "rope"
