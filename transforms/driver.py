@@ -1,4 +1,4 @@
-"""Runs passes. The driver owns normalising, clean-up, timing, history and verification, so that no pass repeats them."""
+"""Runs passes. The driver owns normalising, clean-up, timing, history and verification: no pass repeats them."""
 
 import functools
 import time

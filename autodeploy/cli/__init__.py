@@ -6,6 +6,7 @@ import typer
 
 from autodeploy import __version__
 from autodeploy.cli.check import check
+from autodeploy.cli.explain import explain
 from autodeploy.cli.generate import generate
 from autodeploy.errors import AutoDeployError
 
@@ -17,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
+app.command()(explain)
 app.command()(check)
 
 

@@ -1,0 +1,117 @@
+"""How the engine would share out the device's memory."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from autodeploy.compile.model import CompiledModel
+from autodeploy.custom_ops import CacheLayout
+from autodeploy.options import Options
+from autodeploy.runtime.config import Limits
+from autodeploy.runtime.memory import free_bytes, pool_bytes
+from autodeploy.runtime.sampler import Sampler
+from autodeploy.runtime.tables import Paging
+from autodeploy.startup import _fitting_length, _pool_capacity, _require_room
+from autodeploy.transforms.display.table import Row, Table
+from autodeploy.transforms.repeats import fold_numbers
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    weight_bytes: int
+    layout: CacheLayout
+    limits: Limits
+    free_bytes: int
+    step_bytes: int
+    """An estimate, of what the engine measures by running its largest step."""
+    num_pages: int
+    """An estimate, since it follows from the two above."""
+
+    @property
+    def paging(self) -> Paging:
+        return Paging(self.limits.page_size, self.layout.windows, self.limits.max_num_tokens)
+
+    @property
+    def token_bytes(self) -> int:
+        """While the token is within every window."""
+        return len(self.layout.windows) * self.layout.page_bytes(1)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_pages // len(self.layout.windows) * self.limits.page_size
+
+    def require_fit(self, model: CompiledModel, options: Options) -> None:
+        """Raise what the engine would."""
+        _require_room(model, options.device)
+        _fitting_length(self.paging, self.num_pages, self.limits, options)
+
+
+def plan_memory(model: CompiledModel, options: Options) -> MemoryPlan:
+    limits, free = options.limits(model.max_seq_len), free_bytes(options.device)
+    step = max(_largest_op(model.body, limits.max_num_tokens), _largest_op(model.head, limits.max_logit_rows))
+    plan = MemoryPlan(model.weight_bytes, model.cache_layout, limits, free, step, 0)
+    taken = model.weight_bytes + step
+    if taken >= free:
+        return plan
+    # The engine takes its share of what is free once the weights are loaded. Here they are not, so the share shrinks.
+    cache = options.kv_cache_config
+    cache = dataclasses.replace(cache, free_gpu_memory_fraction=cache.free_gpu_memory_fraction * (1 - taken / free))
+    idle: Any = SimpleNamespace(rehearse=lambda: None)
+    pages = _pool_capacity(model, idle, plan.paging, limits, dataclasses.replace(options, kv_cache_config=cache))
+    reserved = taken + Sampler.extra_bytes(limits.max_batch_size + 1, model.info.vocab_size)
+    room = pool_bytes(options.device, idle.rehearse, 1.0, reserved, free) // plan.layout.page_bytes(limits.page_size)
+    return dataclasses.replace(plan, num_pages=max(min(pages, room - 1), 0))
+
+
+def _largest_op(graph: Graph, num_tokens: int) -> int:
+    """The most bytes that one op reads and writes, besides weights."""
+
+    def nbytes(node: Node) -> int:
+        if node.op == "get_attr" or (spec := node.meta.get("spec")) is None:
+            return 0
+        return math.prod(num_tokens if size < 0 else size for size in spec.shape) * spec.dtype.itemsize
+
+    working = (node for node in graph.nodes if not getattr(node.target, "is_view", False))
+    return max(sum(map(nbytes, (node, *node.all_input_nodes))) for node in working)
+
+
+def in_units(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB')[power]}".replace(".0 ", " ")
+
+
+def memory_table(plan: MemoryPlan) -> Table:
+    limits, windows, page_bytes = plan.limits, plan.layout.windows, plan.layout.page_bytes(plan.limits.page_size)
+    per_token = "exact"
+    if any(windows):
+        per_token += f"; {in_units(windows.count(None) * plan.layout.page_bytes(1))} once it has left the windows"
+    sequence_pages = int(plan.paging.peak_pages(limits.max_seq_len - 1))
+    rows = [
+        ("Weights", in_units(plan.weight_bytes), "exact, with position tables"),
+        ("Cache per token", in_units(plan.token_bytes), per_token),
+        (f"Cache for {limits.max_seq_len:,} tokens", in_units(sequence_pages * page_bytes), "exact: one full sequence"),
+        ("Free memory", in_units(plan.free_bytes), "now, before loading"),
+        ("Activations", in_units(plan.step_bytes), f"estimate: the largest op at {limits.max_num_tokens:,} tokens"),
+        ("Cache pool", in_units(plan.num_pages * page_bytes), f"estimate: {plan.num_pages:,} pages"),
+        ("Tokens that fit", f"{plan.num_tokens:,}", "estimate: all sequences together"),
+    ]
+    notes = []
+    if 0 < plan.num_pages < sequence_pages:
+        notes.append(f"The pool is too small for one sequence of {limits.max_seq_len:,} tokens.")
+    return Table(("What", "Size", "Basis"), [Row(cells) for cells in rows], notes)
+
+
+def cache_table(plan: MemoryPlan) -> Table:
+    layout, rows = plan.layout, []
+    for group, window in enumerate(layout.windows):
+        members = [index for index, (own, _) in enumerate(layout.places) if own == group]
+        kinds = dict.fromkeys(layout.layers[index] for index in members)
+        heads = "; ".join(f"{x.kv_heads} heads, keys of {x.key_size}, values of {x.value_size}" for x in kinds)
+        rows.append(Row((str(group), fold_numbers(members), f"last {window:,}" if window else "all", heads)))
+    size = plan.limits.page_size
+    note = f"A page holds {size} tokens of one group, in {in_units(layout.page_bytes(size))}. Groups share the pool."
+    return Table(("Group", "Attention layers", "Tokens kept", "Each layer"), rows, [note])
