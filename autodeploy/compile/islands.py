@@ -19,24 +19,29 @@ class Island:
     """Compiled at its first call, for any number of tokens."""
 
     def __init__(self, graph: Graph) -> None:
-        self._axes = [_token_axes(node) for node in graph.find_nodes(op="placeholder")]
+        # Dynamo guards on every stride, and those of axes of size 1 are arbitrary: inputs travel without such axes.
+        self._units: list[tuple[int, ...]] = []
+        self._token_axes: list[list[int]] = []
+        for node in graph.find_nodes(op="placeholder"):
+            shape, users = node.meta["spec"].shape, list(node.users)
+            self._units.append(tuple(axis for axis, size in enumerate(shape) if size == 1))
+            self._token_axes.append([axis for axis, size in enumerate(s for s in shape if s != 1) if size == -1])
+            with graph.inserting_before(min(users)):
+                restored = graph.call_function(torch.ops.aten.reshape.default, (node, list(shape)))
+            for user in users:
+                user.replace_input_with(node, restored)
         self._compiled = torch.compile(GraphModule({}, graph).forward, fullgraph=True, dynamic=False)
         self._warm = False
 
     def __call__(self, *inputs: Tensor) -> Any:
-        inputs = tuple(x.detach() for x in inputs)  # or Dynamo would guard on what each is a view of
+        inputs = tuple(x.squeeze(units).detach() for x, units in zip(inputs, self._units, strict=True))
+        for x, axes in zip(inputs, self._token_axes, strict=True):
+            torch._dynamo.maybe_mark_dynamic(x, axes)
         if self._warm:
             return self._compiled(*inputs)
-        for x, axes in zip(inputs, self._axes, strict=True):
-            for axis in axes:
-                torch._dynamo.maybe_mark_dynamic(x, axis)
         self._warm = True
-        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # or one token would compile again
             return self._compiled(*inputs)
-
-
-def _token_axes(node: Node) -> list[int]:
-    return [axis for axis, size in enumerate(node.meta["spec"].shape) if size == -1]
 
 
 def _computes(node: Node) -> bool:

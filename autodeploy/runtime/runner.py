@@ -91,7 +91,7 @@ class Runner:
         """Run a step of padding at each size where the choice of kernels can change."""
         limits = self._limits
         most = (limits.max_num_tokens, min(limits.max_batch_size, limits.max_num_tokens), limits.max_logit_rows)
-        powers = [2**power for power in range(20 if self.stream else 0)]
+        powers = [2**power for power in range(20 if self.stream else 1)]
         sizes = (
             [*(size for size in powers if least <= size < limit), limit]
             for least, limit in zip((16, 1, 1), most, strict=True)

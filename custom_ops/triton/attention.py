@@ -48,7 +48,7 @@ def _block(size: int) -> int:
 
 
 def decode_blocks(pairs: int, layout: Layout, itemsize: int, target: Target) -> Blocks | None:
-    wanted = Blocks(16, 64, 4, 3) if pairs <= 256 or layout.value_block > 128 else Blocks(16, 32, 2, 3)
+    wanted = Blocks(16, 32, min(max(1, _block(layout.group) * layout.value_block * itemsize // 4096), 8), 3)
     return wanted.within(target, layout.key_block, layout.value_block, itemsize, _block(layout.group))
 
 
@@ -56,7 +56,7 @@ def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | No
     wanted = (
         Blocks(32, 32, 4, 2)
         if itemsize == 4
-        else Blocks(64, 64, 4, 3)
+        else Blocks(64, 64, 4, 2)
         if layout.value_block <= 128
         else Blocks(64, 32, 8, 2)
     )
@@ -142,12 +142,12 @@ def paged_attention(
 
 def sharing_programs(blocks: Blocks, target: Target) -> int:
     """How many programs the contexts are split among, when there are fewer contexts."""
-    return target.multiprocessors * 8 // blocks.warps
+    return target.multiprocessors * 4
 
 
 def split_keys(blocks: Blocks) -> int:
     """The fewest keys that are worth a program of their own."""
-    return 2 * blocks.keys
+    return blocks.keys
 
 
 def _options(blocks: Blocks) -> dict[str, int]:

@@ -65,7 +65,7 @@ def decode(
     value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
 
     # The first program counts the new token from its registers, and no program reads its slot.
-    key_slot, value_slot = slots(keys, values, own_page + one, head, position + one, L)
+    key_slot, value_slot = slots(keys, values, own_page + one, head, position % L.page_size + one, L)
     tl.store(key_slot, key, (split == 0) & (tl.arange(0, L.key_block)[None, :] < L.key_size))
     tl.store(value_slot, value, (split == 0) & (e < L.value_size))
     top = tl.where(split == 0, to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), L), NO_SCORE)

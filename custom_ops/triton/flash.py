@@ -66,10 +66,10 @@ def load_heads(
 
 @triton.jit
 def slots(
-    keys: tl.tensor, values: tl.tensor, pages: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
+    keys: tl.tensor, values: tl.tensor, pages: tl.tensor, head: tl.tensor, offsets: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to whole keys and values, for (n, 1) pages and positions."""
-    pages, within = pages.to(tl.int64), head * L.page_size + positions % L.page_size
+    """Pointers to whole keys and values, for (n, 1) pages and offsets within them."""
+    pages, within = pages.to(tl.int64), head * L.page_size + offsets
     keys += pages * L.key_page_stride + within * L.key_size + tl.arange(0, L.key_block)[None, :]
     values += pages * L.value_page_stride + within * L.value_size + tl.arange(0, L.value_block)[None, :]
     return keys, values
@@ -111,16 +111,22 @@ def attend(
     for first in range(start, end, BT):
         t = first + tl.arange(0, BT)
         held = tl.minimum(t, end - 1) if MASKED else t
-        k, v = slots(keys, values, tl.load(table + held // L.page_size)[:, None], head, held[:, None], L)
+        if L.window == 0 and L.page_size % BT == 0:  # `start` is then a multiple of BT, so the block lies in one page
+            pages, held = tl.load(table + first // L.page_size), first % L.page_size + (held - first)
+        else:
+            pages, held = tl.load(table + held // L.page_size)[:, None], held % L.page_size
+        k, v = slots(keys, values, pages, head, held[:, None], L)
         k = tl.load(k) if L.key_size == L.key_block else tl.load(k, key_inside, 0.0)
-        scores = to_exponent(tl.dot(q, tl.trans(k), input_precision="ieee"), L)
+        scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), L.scale * LOG2_E
+        if L.softcap > 0 or L.scale <= 0:
+            scores, factor = to_exponent(scores, L), 1.0
         if MASKED:
             visible = t[None, :] <= tl.minimum(latest, end - 1)
             if L.window > 0:
                 visible &= t[None, :] > latest - L.window
             scores = tl.where(visible, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+        weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
         v = tl.load(v) if L.value_size == L.value_block else tl.load(v, value_inside, 0.0)
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")

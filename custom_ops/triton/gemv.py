@@ -82,8 +82,12 @@ def _gemv(
 
 
 def choose_strip(outputs: int, inputs: int) -> Strip:
-    depth = min(power_of_2(inputs), 1024)
-    return Strip(min(4096 // depth, 32), depth, 4)
+    if inputs <= 1024:
+        depth = min(power_of_2(inputs), 512)
+        return Strip(min((4096 if outputs > 4096 else 2048) // depth, 32), depth, 4)
+    if inputs <= 2048:
+        return Strip(4 if 2048 < outputs < 8192 else 2, 1024, 4)
+    return Strip(2, 1024 if inputs <= 4096 and outputs > 1024 else 2048, 4)
 
 
 def gemv(

@@ -33,13 +33,11 @@ def fused_linear(
         return out.view(shape)
 
     tiling = dense_tiling(len(x), outputs, inputs, bool(activation), launch.target)
-    # Folded in, the norm's weight is applied before its scale, which float16 has no range for.
-    folds_norm = tiling is not None and tiling.tokens == 16 and tiling.splits == 1 and x.dtype != torch.float16
-    if norm_eps is not None and not folds_norm:
-        x, norm_weight, norm_eps = rms_norm(launch, x, norm_weight, norm_eps), None, None
+    if norm_eps is not None:
+        x = rms_norm(launch, x, norm_weight, norm_eps)
     if tiling is not None:
         out, tiling = x.new_empty((len(x), width)), tiling.within(launch.target, x.element_size())
-        matmul(launch, tiling, out, x.contiguous(), weight, bias, activation, residual, norm_weight, norm_eps)
+        matmul(launch, tiling, out, x.contiguous(), weight, bias, activation, residual)
     elif residual is not None and bias is None and not activation:
         out = residual.addmm_(x, weight.T) if residual_is_dead else residual.addmm(x, weight.T)
     else:

@@ -32,7 +32,6 @@ def _matmul(
     weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
-    norm_weight: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     partials: tl.tensor,
@@ -41,11 +40,9 @@ def _matmul(
     M: int,
     N: int,
     K: int,
-    eps: float,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     CHOICES: tl.constexpr,
-    NORM: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -57,6 +54,7 @@ def _matmul(
     SPLITS: tl.constexpr,
     EVEN_K: tl.constexpr,
     PREFETCH: tl.constexpr,
+    SWAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # A gated tile holds each output's gate row and then its up row, so that one thread ends with both.
@@ -80,7 +78,7 @@ def _matmul(
     if pairs is None:
         m = tile_m * BM + tl.arange(0, BM)
         live = m < M
-        m = tl.minimum(m, M - 1).to(tl.int64)
+        m = m.to(tl.int64)
     else:
         e = tl.arange(0, BE)
         sizes = tl.load(counts + e, e < EXPERTS, 0)
@@ -92,24 +90,24 @@ def _matmul(
         place = (tile_m - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
         size = tl.load(counts + expert)
         live = place < size
-        m = tl.load(pairs + expert * M + tl.minimum(place, size - 1)).to(tl.int64)
+        m = tl.load(pairs + expert * M + place, live, 0).to(tl.int64)
         row += expert * (PARTS * N)
 
     k = first + tl.arange(0, BK)
     inputs, weights = x + (m // CHOICES)[:, None] * K + k[None, :], weight + row[None, :] * K + k[:, None]
-    sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BK), tl.float32)
+    sums = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     for start in range(0, tl.minimum(span, K - first), BK):
         inside = k < K - start
-        a = tl.load(inputs) if EVEN_K else tl.load(inputs, inside[None, :], 0.0)
+        a = tl.load(inputs, live[:, None] if EVEN_K else live[:, None] & inside[None, :], 0.0)
         b = tl.load(weights) if EVEN_K else tl.load(weights, inside[:, None], 0.0)
-        if NORM:
-            wide = a.to(tl.float32)
-            squares += wide * wide
-            if norm_weight is not None:
-                a = (wide * tl.load(norm_weight + start + k[None, :], inside[None, :], 0.0).to(tl.float32)).to(b.dtype)
-        sums = tl.dot(a, b, sums, input_precision="ieee")
+        if SWAP:
+            sums = tl.dot(tl.trans(b), tl.trans(a), sums, input_precision="ieee")
+        else:
+            sums = tl.dot(a, b, sums, input_precision="ieee")
         inputs += BK
         weights += BK
+    if SWAP:
+        sums = tl.trans(sums)
 
     if SPLITS > 1:
         cells = partials + tile * (SPLITS * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
@@ -119,8 +117,6 @@ def _matmul(
         sums = tl.zeros((BM, BN), tl.float32)
         for split in tl.static_range(SPLITS):
             sums += tl.load(cells + split * (BM * BN), live[:, None], 0.0, cache_modifier=".cg")
-    if NORM:
-        sums *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
     if bias is not None:
         sums += tl.load(bias + row).to(tl.float32)[None, :]
     if GATED:
@@ -144,8 +140,6 @@ def matmul(
     bias: Tensor | None,
     activation: str | None,
     residual: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_eps: float | None = None,
     groups: Groups | None = None,
 ) -> None:
     """Contiguous matrices: each line of `out` from its line of `x`, and with `groups`, from its expert's weight."""
@@ -156,18 +150,17 @@ def matmul(
     )
     partials = counters = None
     if tiling.splits > 1:
-        assert norm_eps is None and tiles <= NUM_COUNTERS
+        assert tiles <= NUM_COUNTERS
         partials = x.new_empty(tiles * tiling.splits * tiling.tokens * tiling.rows, dtype=torch.float32)
         counters = launch.counters
-    tensors = (x, weight, bias, residual, norm_weight, *(groups or (None, None)), partials, counters, out)
+    tensors = (x, weight, bias, residual, *(groups or (None, None)), partials, counters, out)
     launch(
         _matmul,
         (tiles, tiling.splits),
-        *(*tensors, lines, width, inputs, norm_eps or 0.0),
+        *(*tensors, lines, width, inputs),
         EXPERTS=experts,
         BE=power_of_2(experts),
         CHOICES=lines // len(x),
-        NORM=norm_eps is not None,
         **activation_constants(activation),
         BM=tiling.tokens,
         BN=tiling.rows,
@@ -175,6 +168,7 @@ def matmul(
         SPLITS=tiling.splits,
         EVEN_K=inputs % tiling.depth == 0,
         PREFETCH=tiling.prefetch,
+        SWAP=tiling.swap,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -72,8 +72,8 @@ def _grouped(launch: Launcher, experts: Tensor, count: int) -> Groups | None:
     if len(experts) == 1 or (len(experts) == 2 and pairs * 4 <= count):
         return None
     groups = Groups(*(experts.new_empty(shape, dtype=torch.int32) for shape in ((count, pairs), (count,))))
-    block = 512 if pairs <= 1024 else 4096
-    launch(_group, (count,), experts, *groups, pairs, BLOCK=block, num_warps=4 if pairs <= 1024 else 16)
+    block, warps = (512, 4) if pairs <= 1024 else (4096, 16)
+    launch(_group, (count,), experts, *groups, pairs, BLOCK=block, num_warps=warps)
     return groups
 
 
@@ -93,7 +93,7 @@ def _product(
     if groups is None:
         gemv(launch, out, x, weight, bias, activation, experts=experts)
     else:
-        tiling = grouped_tiling(len(out), count, outputs, inputs).within(launch.target, x.element_size())
+        tiling = grouped_tiling(len(out), count).within(launch.target, x.element_size())
         matmul(launch, tiling, out, x, weight, bias, activation, groups=groups)
     return out
 

@@ -47,7 +47,7 @@ def append(
     else:
         key = load_heads(k + token * k_stride + head * L.key_size, position, k_norm, cos, sin, L)
         value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
-        key_slot, value_slot = slots(keys, values, page, head, position, L)
+        key_slot, value_slot = slots(keys, values, page, head, position % L.page_size, L)
         tl.store(key_slot, key, real & (tl.arange(0, L.key_block)[None, :] < L.key_size))
         tl.store(value_slot, value, real & (e < L.value_size))
 

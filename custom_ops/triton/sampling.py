@@ -76,7 +76,7 @@ def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 def _kth(
     logits: tl.tensor, best: tl.tensor, top: tl.tensor, k: tl.tensor, V: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The k-th greatest logit, by bisection. That of the lanes' bests is no greater, and for a small k, mostly equal."""
+    """The k-th greatest logit, by bisection. That of the lanes' bests is no greater, and mostly equal."""
     low, high = tl.where(k <= LANES, tl.min(best), -_INF), top
     while (low < high) & (k <= LANES):
         pivot = _middle(low, high)

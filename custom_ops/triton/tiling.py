@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from autodeploy.custom_ops.triton.launcher import Target, power_of_2
+from autodeploy.custom_ops.triton.launcher import Target, cdiv, power_of_2
 
 
 class Tiling(NamedTuple):
@@ -16,6 +16,7 @@ class Tiling(NamedTuple):
     """Programs that share one tile's depth."""
     prefetch: int = 0
     """128-byte lines of each row that are fetched while the kernel before still runs."""
+    swap: bool = False
 
     def within(self, target: Target, itemsize: int) -> "Tiling":
         """Shrunk until its stages fit in shared memory. Tensor cores take 16 bits; float32 needs smaller tiles."""
@@ -31,17 +32,29 @@ class Tiling(NamedTuple):
 
 
 def dense_tiling(tokens: int, outputs: int, inputs: int, activated: bool, target: Target) -> Tiling | None:
-    """None where cuBLAS is faster."""
-    tokens = power_of_2(tokens)
-    if tokens <= 64:
-        return Tiling(max(tokens, 16), 32, 128, 4, 4)
-    return Tiling(128, 128, 64, 8, 3) if activated else None
+    """None where cuBLAS is faster. Few tokens are bound by reading the weight, so every multiprocessor needs a part."""
+    tokens = max(power_of_2(tokens), 16)
+    if tokens > 64:
+        if activated and tokens == 128 and outputs >= 96 * target.multiprocessors:
+            return Tiling(128, 128, 64, 8, 6, prefetch=8)
+        return Tiling(128, 256, 64, 8, 4) if activated and tokens >= 2048 and inputs <= 1024 else None
+
+    rows = 64 if outputs >= 40 * target.multiprocessors else 32
+    tiles, splits = cdiv(outputs, rows), 1
+    while tiles * splits * 2 <= target.multiprocessors and inputs >= splits * 1024:
+        splits *= 2
+    if tokens == 16:
+        return Tiling(16, rows, 256, 4, 3 if rows == 64 else 4, splits, 8)
+    if rows == 32:
+        return Tiling(64, 32, 128, 4, 5, splits, 8)
+    return Tiling(64, 64, 128, 4, 6 if tiles <= target.multiprocessors else 3, 1, 8)
 
 
-def grouped_tiling(pairs: int, experts: int, outputs: int, inputs: int) -> Tiling:
-    per_expert = power_of_2(pairs) / experts
-    if per_expert <= 8:
+def grouped_tiling(pairs: int, experts: int) -> Tiling:
+    """A tile should hold all of an expert's tokens, while that saves reading its weight twice."""
+    most_per_expert = power_of_2(pairs) / experts
+    if most_per_expert <= 8:
         return Tiling(16, 64, 128, 4, 4)
-    if per_expert <= 32:
-        return Tiling(64, 128, 64, 4, 4)
-    return Tiling(128, 256, 64, 8, 4)
+    if most_per_expert <= 16:
+        return Tiling(32, 64, 128, 4, 3)
+    return Tiling(64, 128, 64, 4, 4) if most_per_expert <= 64 else Tiling(128, 256, 64, 8, 4)

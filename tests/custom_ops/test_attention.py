@@ -35,7 +35,7 @@ def test_kernels_equal_the_reference(dtype, step, form):
         sizes["window"] = 300 if step == "split" else 8
         options = {"softcap": 1.0, "sinks": randn(2, dtype=dtype)}
     elif form == "norm_rope":
-        sizes |= {"heads": 4, "kv_heads": 2}
+        sizes |= {"heads": 4, "kv_heads": 2, "page_size": 64}
         norms = {name: 1 + randn(16, dtype=dtype, scale=0.1) for name in ("q_norm", "k_norm")}
         options = {**norms, "norm_eps": 0.1, **rotary_tables(701, 16, dtype)}
     elif form == "odd_sizes":

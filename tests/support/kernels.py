@@ -18,11 +18,12 @@ def randn(*shape, dtype=torch.float32, scale=1.0):
 
 
 def assert_close(got, want, dtype):
-    """Every element is within a few roundings of `dtype`, at the scale of the element or of the whole result."""
-    allowed = 2e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    torch.testing.assert_close(
-        got.float(), want.float(), rtol=allowed, atol=allowed * float(want.float().square().mean().sqrt())
-    )
+    """Every element is within a few roundings of `dtype`, at the scale of the element or of its own vector."""
+    rounding = 2e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+    assert got.shape == want.shape
+    got, want = got.float(), want.float()
+    excess = (got - want).abs() - rounding * (want.abs() + want.square().mean(-1, keepdim=True).sqrt())
+    assert (excess <= 0).all(), f"off by {excess.max():.3g} more than is allowed"
 
 
 def widened(values):
@@ -45,7 +46,7 @@ def check_kernel(op, *args, **kwargs):
 
 
 def paged_case(sequences, dtype, heads=4, kv_heads=2, size=16, value_size=None, page_size=4, padding=0, window=None):
-    """Arguments of `paged_attention` for (cached, new) token counts, singles first. Slots that are not live hold NaN."""
+    """Arguments of `paged_attention` for (cached, new) token counts, singles first. Dead slots hold NaN."""
     value_size, mixed = value_size or size, any(new > 1 for _, new in sequences)
     pages_each = [-(-(cached + new) // page_size) for cached, new in sequences]
     table = torch.zeros(1, len(sequences) + 1, max(pages_each), dtype=torch.int32)
