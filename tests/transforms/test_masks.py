@@ -124,6 +124,6 @@ def builtin_with(make_mask):
 )
 def test_padding_masks_with_a_sequence_that_is_all_padding(function):
     keep = (torch.arange(6) < torch.tensor([[4], [0]]))[:, None, None]
-    gm = export(function, *operands(), keep, dynamic=[(0, 1)] * 3 + [(0, 3)])
+    gm = export(function, *operands(), keep)
     assert outcome(apply(match_attention, gm, (*operands(), keep))) == (1, [])
     assert only_call(gm, ops.attention)["causal"] is False
