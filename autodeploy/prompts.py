@@ -26,6 +26,18 @@ def is_single(inputs: Any) -> bool:
     return isinstance(inputs, Sequence) and len(inputs) > 0 and isinstance(inputs[0], numbers.Number)
 
 
+def _unpacked(prompt: Any) -> tuple[str | None, Any]:
+    """The prompt's text, and its token ids or else that text."""
+    if not isinstance(prompt, Mapping):
+        return prompt if isinstance(prompt, str) else None, prompt
+    if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+        raise OptionError(f"A prompt's keys are 'prompt' and 'prompt_token_ids', not {list(prompt)!r:.80}.")
+    text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    if not isinstance(text, str | None):
+        raise OptionError(f"'prompt' must be text, not {text!r:.60}. Give token ids as 'prompt_token_ids'.")
+    return text, text if ids is None else ids
+
+
 class Intake:
     def __init__(self, info: ModelInfo, tokenizer: Any, max_seq_len: int, lowered: bool) -> None:
         """`lowered`: it is the cache, not the model or the user, that set `max_seq_len`."""
@@ -46,11 +58,7 @@ class Intake:
 
     def request(self, prompt: Any, params: SamplingParams, streaming: bool) -> tuple[Request, str | None]:
         """The request, and the prompt's text if it had any. `params` come from `check`."""
-        text = prompt if isinstance(prompt, str) else None
-        if isinstance(prompt, Mapping):
-            if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-                raise OptionError(f"A prompt's keys are 'prompt' and 'prompt_token_ids', not {list(prompt)!r:.80}.")
-            text, prompt = prompt.get("prompt"), prompt.get("prompt_token_ids", prompt.get("prompt"))
+        text, prompt = _unpacked(prompt)
         if isinstance(prompt, str):
             prompt = self.encode(prompt, params.add_special_tokens, truncated=bool(params.truncate_prompt_tokens))
         ids = self._checked_ids(prompt)
@@ -64,17 +72,15 @@ class Intake:
                 f"The prompt has {len(ids)} tokens and max_tokens is {params.max_tokens}, but {holder} allows "
                 f"{self._max_seq_len} in all. Shorten the prompt, or set truncate_prompt_tokens or a lower max_tokens."
             )
-        eos_ids = (
-            ()
-            if params.ignore_eos or params.end_id == -1
-            else self._eos_ids
-            if params.end_id is None
-            else [params.end_id]
-        )
-        stop_ids = frozenset((*eos_ids, *(params.stop_token_ids or ())))
         decoder = self._tokenizer.backend_tokenizer if params.detokenize and self._tokenizer is not None else None
         max_length = len(ids) + min(params.max_tokens or room, room)
-        return Request(next(self._ids), ids, params, max_length, stop_ids, streaming, decoder), text
+        return Request(next(self._ids), ids, params, max_length, self._stop_ids(params), streaming, decoder), text
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        own = frozenset(params.stop_token_ids or ())
+        if params.ignore_eos or params.end_id == -1:
+            return own
+        return own | (self._eos_ids if params.end_id is None else {params.end_id})
 
     def encode(self, text: str, add_special_tokens: bool, truncated: bool = True) -> list[int]:
         if self._tokenizer is None:

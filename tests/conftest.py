@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -17,3 +18,18 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_compile_cache(tmp_path_factory):
     os.environ["AUTODEPLOY_CACHE"] = str(tmp_path_factory.mktemp("compile-cache"))
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    """A saved two-layer model with a tokenizer. Tests that edit it take `own_llama_folder`."""
+    from support.engines import save_small_llama
+
+    folder = tmp_path_factory.mktemp("llama")
+    save_small_llama(folder)
+    return folder
+
+
+@pytest.fixture
+def own_llama_folder(llama_folder, tmp_path):
+    return shutil.copytree(llama_folder, tmp_path / "llama")

@@ -1,5 +1,7 @@
 """Hands a step's results to their requests, and decides when each ends. Most rows cost no Python until then."""
 
+import traceback
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -94,19 +96,16 @@ class Delivery:
         self.processed.discard(completion)
         if reason == "cancelled" and completion.text is not None:
             completion.text.feed([], last=True, may_stop=False)
-        if request.error is None or reason != "cancelled":
-            completion.finish_reason = reason
-        else:
-            request.done, completion.finish_reason = True, reason  # in this order, so no reader takes it for a cancel
-        if all(sibling.finish_reason for sibling in reversed(request.completions)):
-            request.done = True
+        completion.finish_reason = reason
+        if request.done:
             self.changed.add(request)
 
     def end(self, request: Request, error: BaseException | None = None) -> None:
         """Cancel a request that the scheduler has been given, or fail it."""
         if request.done:
             return
-        request.error = error
+        if error is not None:  # a shutdown may be setting its own
+            request.error = error
         for completion in request.completions:
             if completion.finish_reason is None:
                 self._finish(Sequence(request, completion), "cancelled")
@@ -128,12 +127,22 @@ class Delivery:
                     if result is not None:
                         own.copy_(result)
             except Exception as cause:
-                error = EngineError(f"The logits processor raised {type(cause).__name__}: {first_line(cause)}")
-                error.__cause__ = cause
-                self.end(request, error)
+                self.end(request, _processor_failed(cause))
+
+
+def _processor_failed(cause: Exception) -> EngineError:
+    """The tracebacks become text, because their frames lead back to the weights and the cache."""
+    link: BaseException | None = cause
+    while link is not None and link.__traceback__ is not None:
+        link.add_note("".join(["Raised at:\n", *traceback.format_tb(link.__traceback__)]).rstrip())
+        link.__traceback__, link = None, link.__cause__ or link.__context__
+    error = EngineError(f"The logits processor raised {type(cause).__name__}: {first_line(cause)}")
+    error.__cause__ = cause
+    return error
 
 
 def _not_finite() -> EngineError:
     return EngineError(
-        "The logits were NaN or infinite, or ruled out every token. If the model is in float16, use bfloat16 or float32."
+        "The logits were NaN or infinite, or ruled out every token. "
+        "If the model is in float16, use bfloat16 or float32."
     )

@@ -6,7 +6,6 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from autodeploy.errors import EngineError, first_line
@@ -53,6 +52,7 @@ class Engine:
         self._failure: EngineError | None = None
         self._ended = threading.Event()
         self._busy_since: float | None = None
+        self._hung = False
         self._steps = 0
         self._times: deque[tuple[float, float]] = deque(maxlen=_TIMED_STEPS)
         self._threads = [
@@ -74,8 +74,8 @@ class Engine:
             self.check_health()
             if len(self._pending) + len(requests) > MAX_PENDING_REQUESTS:
                 raise EngineError(f"At most {MAX_PENDING_REQUESTS:,} requests can be pending. Wait for some to finish.")
+            self._inbox.put(requests)  # first: after a Ctrl-C here, none may be cancelled that was never scheduled
             self._pending.update(requests)
-            self._inbox.put(requests)
 
     def cancel(self, request: Request) -> None:
         self._inbox.put(request)
@@ -94,8 +94,8 @@ class Engine:
 
     def shutdown(self) -> None:
         self._fail("The engine has been shut down.", None)
-        for thread in self._threads:
-            if threading.current_thread() not in self._threads:
+        if not self._hung and threading.current_thread() not in self._threads:
+            for thread in self._threads:
                 thread.join(_JOIN_TIMEOUT_S)
 
     def _fail(self, message: str, cause: BaseException | None) -> None:
@@ -106,18 +106,22 @@ class Engine:
             pending, self._pending = self._pending, set()
             for request in pending:
                 if not request.done:
-                    request.error, request.done = self._failure, True
+                    request.error = self._failure
         self._ended.set()
         self._inbox.put(None)
         wake(pending)
 
     def _watch(self) -> None:
+        """Counts its own ticks, since a clock would blame the step for time that the process spent suspended."""
         timeout_s = self.limits.step_timeout_s
-        while not self._ended.wait(min(timeout_s / 4, 1.0)):
-            if (since := self._busy_since) is not None and time.monotonic() - since > timeout_s:
-                self._fail(
-                    f"A step did not finish in {timeout_s:g} s. If that is expected, raise step_timeout_s.", None
-                )
+        tick_s, stuck_s, seen = min(timeout_s / 4, 1.0), 0.0, None
+        while not self._ended.wait(tick_s):
+            since = self._busy_since
+            stuck_s, seen = stuck_s + tick_s if since is not None and since == seen else 0.0, since
+            if stuck_s >= timeout_s:
+                self._hung = True
+                message = f"A step did not finish in {timeout_s:g} s. If that is expected, raise step_timeout_s."
+                self._fail(message, TimeoutError(message))
 
     def _serve(self) -> None:
         try:
@@ -134,17 +138,13 @@ class Engine:
         in_flight: Launched | None = None
         with runner.on_device():
             while True:
-                self._read_inbox(
-                    idle=lambda: not (in_flight or self._scheduler.sequences or self._scheduler.num_waiting)
-                )  # noqa: B023
+                self._read_inbox(may_sleep=in_flight is None)
                 if self._failure is not None:
                     break
                 self._busy_since = started = time.monotonic()
                 # A Python logits processor reads its sequence's tokens, so none may be in flight.
-                launched = (
-                    None if in_flight and (delivery.processed or not self.limits.overlap) else self._launch(runner)
-                )
-                if not in_flight and not self.limits.overlap:
+                launched = None if in_flight and delivery.processed else self._launch(runner)
+                if not self.limits.overlap:
                     in_flight, launched = launched, None
                 waited_s = self._collect(in_flight) if in_flight else 0.0
                 self._announce()
@@ -155,8 +155,11 @@ class Engine:
             if in_flight:
                 in_flight.wait()
 
-    def _read_inbox(self, idle: Callable[[], bool]) -> None:
-        while self._failure is None and (idle() or not self._inbox.empty()):
+    def _is_idle(self) -> bool:
+        return not (self._scheduler.sequences or self._scheduler.num_waiting)
+
+    def _read_inbox(self, may_sleep: bool) -> None:
+        while self._failure is None and ((may_sleep and self._is_idle()) or not self._inbox.empty()):
             self._busy_since = None
             message = self._inbox.get()
             if isinstance(message, list):

@@ -39,7 +39,7 @@ class RequestHandle:
     def __init__(self, request: Request, prompt: str | None, cancel: Callable[[Request], None], owner: Any) -> None:
         self._request, self._cancel = request, cancel
         self._owner = owner  # the engine must outlive its handles
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._texts: dict[int, tuple[Text | None, bool]] = {}
         self._streamed = [(0, 0)] * request.params.n  # tokens and characters
         self._streamed_progress = 0
@@ -67,7 +67,7 @@ class RequestHandle:
     @property
     def outputs(self) -> list[CompletionOutput]:
         """What has been delivered so far."""
-        return self._snapshot(advance=False).outputs
+        return self._snapshot().outputs
 
     def abort(self) -> None:
         """Cancel the request. It then finishes with the reason "cancelled", unless it had finished already."""
@@ -80,11 +80,11 @@ class RequestHandle:
     def result(self, timeout: float | None = None) -> RequestOutput:
         """The finished result. After `timeout` seconds, raises `TimeoutError` and leaves the request running."""
         self._wait(lambda: self._request.done, timeout)
-        return self._snapshot(advance=False)
+        return self._snapshot()
 
     async def aresult(self) -> RequestOutput:
         await self._await(lambda: self._request.done)
-        return self._snapshot(advance=False)
+        return self._snapshot()
 
     def __await__(self) -> Any:
         return self.aresult().__await__()
@@ -95,18 +95,18 @@ class RequestHandle:
     def __next__(self) -> RequestOutput:
         """All that has arrived since the last result. The final result, and no other, has `finished` set."""
         self._wait(self._has_news, None)
-        if self._stream_ended:
+        if (result := self._take()) is None:
             raise StopIteration
-        return self._snapshot(advance=True)
+        return result
 
     def __aiter__(self) -> AsyncIterator[RequestOutput]:
         return self
 
     async def __anext__(self) -> RequestOutput:
         await self._await(self._has_news)
-        if self._stream_ended:
+        if (result := self._take()) is None:
             raise StopAsyncIteration
-        return self._snapshot(advance=True)
+        return result
 
     def _progress(self) -> int:
         return sum(len(c.tokens) + (c.finish_reason is not None) for c in self._request.completions)
@@ -139,22 +139,29 @@ class RequestHandle:
                 if not ready():
                     await future
 
-    def _snapshot(self, advance: bool) -> RequestOutput:
+    def _take(self) -> RequestOutput | None:
+        """The stream's next result, or None after its last."""
+        with self._lock:
+            if self._stream_ended:
+                return None
+            try:
+                result = self._snapshot()
+            except EngineError:
+                self._stream_ended = True
+                raise
+            self._streamed = [(len(output.token_ids), len(output.text)) for output in result.outputs]
+            self._streamed_progress = sum(len(out.token_ids) + bool(out.finish_reason) for out in result.outputs)
+            self._stream_ended = result.finished
+            return result
+
+    def _snapshot(self) -> RequestOutput:
         request = self._request
         with self._lock:
-            finished = request.done
-            if finished and request.error is not None:
-                self._stream_ended |= advance
-                raise EngineError(str(request.error)) from request.error.__cause__
-            outputs = [self._output(completion) for completion in request.completions]
-            finished = all(output.finish_reason for output in outputs)
-            if advance:
-                self._streamed = [(len(output.token_ids), len(output.text)) for output in outputs]
-                self._streamed_progress = sum(len(out.token_ids) + bool(out.finish_reason) for out in outputs)
-                self._stream_ended = finished
-        return RequestOutput(
-            request.id, self.prompt, self.prompt_token_ids, outputs, finished, request.cached_tokens or 0
-        )
+            outputs = [self._output(completion) for completion in request.completions if request.error is None]
+        if request.error is not None:  # read last, or a failure could pass for a cancel
+            raise EngineError(str(request.error)) from request.error.__cause__
+        finished, cached_tokens = all(output.finish_reason for output in outputs), request.cached_tokens or 0
+        return RequestOutput(request.id, self.prompt, self.prompt_token_ids, outputs, finished, cached_tokens)
 
     def _output(self, completion: Completion) -> CompletionOutput:
         params, reason = self._request.params, completion.finish_reason  # read first: then no token can follow

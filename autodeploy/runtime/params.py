@@ -90,7 +90,8 @@ class SamplingParams:
         own.logits_processor = _listed("logits_processor", self.logits_processor, MAX_STOPS, callable)
         if not all(map(callable, own.logits_processor)):
             raise OptionError("logits_processor must be a function or a list of functions.")
-        if not isinstance(biases := self.logit_bias or {}, Mapping) or len(biases) > MAX_BIASES:
+        biases = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(biases, Mapping) or len(biases) > MAX_BIASES:
             raise OptionError(f"logit_bias must be a dict from at most {MAX_BIASES} token ids to numbers.")
         own.logit_bias = {
             integer("A logit_bias token id", token, 0, vocab_size - 1): number("A logit bias", bias, -1e30, 1e30)

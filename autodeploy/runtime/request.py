@@ -30,13 +30,17 @@ class Request:
     completions: list["Completion"] = field(init=False)
     prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int | None = None
-    done: bool = False
     error: BaseException | None = None
+    """Set before the finish reasons that it causes."""
     waiters: list[Any] = field(default_factory=list)
     """Threading events and asyncio futures, each woken once, at the next change."""
 
     def __post_init__(self) -> None:
         self.completions = [Completion(index, _seed(self.params, index)) for index in range(self.params.n)]
+
+    @property
+    def done(self) -> bool:
+        return self.error is not None or all(completion.finish_reason for completion in reversed(self.completions))
 
     def new_text(self) -> Text | None:
         if self.tokenizer is None:
@@ -51,7 +55,7 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Completion:
-    """One of a request's `n` outputs. The engine writes a token's logprobs, then the token, and last a finish reason."""
+    """One of a request's `n` outputs. The engine writes a token's logprobs, the token, and last a finish reason."""
 
     index: int
     seed: int

@@ -15,8 +15,8 @@ class Detokenizer:
     """The pieces join to the same text however the tokens are grouped, and none ends inside a character."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
-        self._context = list(prompt[-_CONTEXT_TOKENS:])  # whether a word gets its leading space depends on it
+        self._tokenizer, self._prompt, self._skip = tokenizer, list(prompt), skip_special_tokens
+        self._context = self._prompt[-_CONTEXT_TOKENS:]  # whether a word gets its leading space depends on it
         self._held: list[int] = []
         self._stream: DecodeStream | None = None
 
@@ -31,9 +31,13 @@ class Detokenizer:
 
     def _whole_context(self) -> str:
         """Drop leading tokens until the context has no broken character, and return its text."""
+        count = len(self._context)
         while _BROKEN in (text := self._decode(self._context)):
             del self._context[0]
-        return text
+        if text or (len(self._context) == count and not self._decode(self._prompt)):
+            return text
+        self._context = self._tokenizer.encode("a", add_special_tokens=False).ids  # stands for the text out of reach
+        return self._decode(self._context)
 
     def _continuation(self, tokens: list[int]) -> str:
         before = self._whole_context()
