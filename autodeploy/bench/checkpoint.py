@@ -5,8 +5,10 @@ import string
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from autodeploy.bench.child import run_in_child
+from autodeploy.errors import ModelLoadError
 
 _SPACE = "\u0120"
 
@@ -24,6 +26,16 @@ def made_up_tokenizer(vocab_size: int) -> Any:
 
 
 def write_checkpoint(config_folder: Path, folder: Path) -> None:
+    """In a process of its own, so that the caller holds nothing on the device afterwards."""
+    outcome = run_in_child(_write, config_folder, folder)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    if outcome.error:
+        raise ModelLoadError(f"Cannot write a checkpoint in {folder}: {outcome.error} TMPDIR chooses another place.")
+
+
+def _write(config_folder: Path, folder: Path) -> None:
+    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(config_folder)

@@ -9,14 +9,14 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from autodeploy.errors import AutoDeployError, first_line
 
-_GRACE_S = 10.0
+_GRACE_S = 5.0
 _START = "from autodeploy.bench.child import serve; serve()"
 
 
@@ -33,7 +33,7 @@ def run_in_child(
 ) -> Outcome:
     """Ctrl-C is passed on, and the child is killed if it has not ended a few seconds later, or at a second one."""
     outcome = Outcome()
-    with tempfile.TemporaryDirectory(prefix="autodeploy-bench-") as folder:
+    with _sigterm_as_ctrl_c(), tempfile.TemporaryDirectory(prefix="autodeploy-bench-") as folder:
         Path(folder, "job").write_bytes(pickle.dumps((function, arguments)))
         paths = os.pathsep.join(map(os.path.abspath, sys.path))  # the package need not be installed
         environment = {**os.environ, "PYTHONPATH": paths, **(env or {})}
@@ -56,6 +56,19 @@ def run_in_child(
     return outcome
 
 
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """A scheduler's time limit then still leaves a report, and no temporary checkpoint."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def _read(path: Path) -> Iterator[tuple[str, Any]]:
     with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), path.open("rb") as file:
         while True:
@@ -67,7 +80,9 @@ def _death(status: int) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, AutoDeployError) else f"{type(error).__name__}: {first_line(error)}"
+    if isinstance(error, AutoDeployError):
+        return str(error)
+    return f"{type(error).__name__}: {first_line(error)}" if str(error).strip() else type(error).__name__
 
 
 def serve() -> None:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodeploy.bench.protocol import Request
-
 
 class Card(NamedTuple):
     bytes_per_s: float
@@ -69,10 +67,13 @@ def model_sizes(config: Mapping[str, Any]) -> Sizes | None:
 
 
 def limit_tok_s(
-    sizes: Sizes, requests: Sequence[Request], card: Card, width: int = 2, concurrency: int | None = None
+    sizes: Sizes, lengths: Sequence[tuple[int, int]], card: Card, width: int = 2, concurrency: int | None = None
 ) -> float:
-    """`width` is the bytes in a weight and in a cache entry. Without `concurrency`, every request runs at once."""
-    prompts, outputs = np.array([(len(request.input_ids), request.output_tokens) for request in requests], float).T
+    """`lengths` are of each prompt and output. `width` is the bytes in a weight and in a cache entry.
+
+    Without `concurrency`, every request runs at once.
+    """
+    prompts, outputs = np.array(lengths, float).T
     per_token_s = 2 * (sizes.attention + sizes.num_chosen * sizes.expert) / card.flops[width]
     seconds = prompts.sum() * per_token_s
     for window, layers in sizes.windows.items():

@@ -1,19 +1,21 @@
 """What a benchmark knows of a model without loading it."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from autodeploy.bench.reference import MODELS
+from autodeploy.errors import ModelLoadError
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
     path: str
-    folder: Path
-    """Holds the small files, and perhaps not yet the weights."""
-    config: dict[str, Any]
+    folder: Path | None = None
+    """Holds the small files, and perhaps not yet the weights. None: only a backend knows this model."""
+    config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def vocab_size(self) -> int | None:
@@ -23,15 +25,26 @@ class Model:
     def is_reference(self) -> bool:
         return self.folder in MODELS.values()
 
+    def tokenizer(self, options: dict[str, Any]) -> Any:
+        from autodeploy.frontend.tokenizer import load_tokenizer
 
-def open_model(name: str, path: str | None = None, revision: str | None = None) -> Model:
+        name = options.get("tokenizer") or self.folder or self.path
+        return load_tokenizer(name, options.get("trust_remote_code", False))
+
+
+def open_model(name: str, path: str | None = None, revision: str | None = None, download: bool = True) -> Model:
     """`name` is a folder, a reference model or a Hub id, in that order. `path` says where its files are instead."""
-    from autodeploy.frontend.hub import find_model
-    from autodeploy.weights.checkpoint import read_json
-
     path = path or name
     if path in MODELS and not Path(path).is_dir():
         path = str(MODELS[path])
-    folder = find_model(path, revision, weights=False)
-    config = read_json(folder / "config.json")
+    if not ((folder := Path(path)) / "config.json").is_file():
+        if not download:
+            return Model(name, path)
+        from autodeploy.frontend.hub import find_model
+
+        folder = find_model(path, revision, weights=False)
+    try:
+        config = dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelLoadError(f"Cannot read {folder / 'config.json'}: {error}. Repair the file.") from None
     return Model(name, path, folder, config.get("text_config") or config)

@@ -12,6 +12,10 @@ class Request(NamedTuple):
     output_tokens: int
     task_id: int | str = 0
 
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return len(self.input_ids), self.output_tokens
+
 
 class Chunk(NamedTuple):
     """What has arrived since the previous chunk. A request's chunks add up, so a late one may correct a count."""
@@ -41,6 +45,7 @@ class Setup:
     eos_id: int = -1
     """The only token that may end an output early. -1: none."""
     url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,10 @@ class Facts:
 
 
 class Backend(Protocol):
-    """Built as `Backend(setup)`, in a process of its own. It is ready for requests when that returns."""
+    """Built as `Backend(setup)`, in a process of its own. It is ready for requests when that returns.
+
+    It may also have `stats()`, which returns a dict of counters for `--iteration_log`.
+    """
 
     facts: Facts
 

@@ -49,8 +49,9 @@ def draw(shape: Shape, seed: str, vocab_size: int | None = None) -> list[Request
     ]
 
 
-def workload(name: str, seed: int = 0, vocab_size: int | None = None) -> list[Request]:
-    return draw(WORKLOADS[name], f"{name}/{seed}", vocab_size)
+def workload(name: str, seed: int = 0, vocab_size: int | None = None, count: int | None = None) -> list[Request]:
+    shape = WORKLOADS[name]
+    return draw(shape._replace(num_requests=count or shape.num_requests), f"{name}/{seed}", vocab_size)
 
 
 def targets(precision: str = "bf16") -> dict[tuple[str, str], Target]:

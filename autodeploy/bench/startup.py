@@ -4,15 +4,15 @@ import asyncio
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from autodeploy.bench.backends import load_backend
+from autodeploy.bench.backends import closing, load_backend
 from autodeploy.bench.child import Outcome, run_in_child
 from autodeploy.bench.protocol import Backend, Facts, Request, Setup
 from autodeploy.errors import EngineError
 
+KINDS = ("cold", "warm")
 _CACHES = (
     "AUTODEPLOY_CACHE",
     "CUDA_CACHE_PATH",
@@ -36,7 +36,7 @@ def measure_starts(backend: str, setup: Setup) -> Iterator[tuple[str, Outcome]]:
     """A cold start, with empty compile and kernel caches, and then a warm one with what that left in them."""
     with tempfile.TemporaryDirectory(prefix="autodeploy-caches-") as folder:
         env = {name: str(Path(folder, name.lower())) for name in _CACHES}
-        for kind in ("cold", "warm"):
+        for kind in KINDS:
             outcome = run_in_child(_start, backend, setup, time.time(), env=env)
             yield kind, outcome
             if outcome.interrupted or not outcome.results:

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from autodeploy import __version__
+from autodeploy.cli.bench import bench
 from autodeploy.cli.check import check
 from autodeploy.cli.explain import explain
 from autodeploy.cli.generate import generate
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(explain)
 app.command()(check)
+app.add_typer(bench, name="bench")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,6 +1,8 @@
 """Finds backends by name: those that ship here, and those that other packages register."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 
 from autodeploy.bench.protocol import Backend, Setup
@@ -13,6 +15,7 @@ _SHIPPED = {  # not read from metadata, so that a checkout runs without being in
     "vllm": "vllm:VllmBackend",
     "openai": "openai:OpenAiBackend",
 }
+_CLOSE_TIMEOUT_S = 30.0
 _ALIASES = {"pytorch": "autodeploy", "_autodeploy": "autodeploy"}
 
 
@@ -32,3 +35,12 @@ def load_backend(name: str) -> Callable[[Setup], Backend]:
     except (ImportError, AttributeError) as error:
         cause = first_line(error).rstrip(".")
         raise OptionError(f"Cannot load the {name} backend: {cause}. Install what it needs.") from None
+
+
+@contextmanager
+def closing(backend: Backend) -> Iterator[Backend]:
+    """An engine that hangs on its way out must not hold up the report. After an error, the process just ends."""
+    yield backend
+    closer = threading.Thread(target=backend.close, daemon=True)
+    closer.start()
+    closer.join(_CLOSE_TIMEOUT_S)

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from autodeploy import __version__
 from autodeploy.bench.backends.device import device_name, dtype_name
+from autodeploy.bench.options import merge_options
 from autodeploy.bench.protocol import Chunk, Facts, Request, Setup
 from autodeploy.llm import LLM
 from autodeploy.runtime.params import SamplingParams
@@ -17,8 +19,8 @@ class EngineBackend:
             "skip_tokenizer_init": not setup.detokenize,
             "skip_loading_weights": setup.random_weights,
         }
-        cache = {"enable_block_reuse": False} | (setup.options.get("kv_cache_config") or {})
-        self._setup, self._llm = setup, LLM(setup.path, **defaults | setup.options | {"kv_cache_config": cache})
+        options = merge_options(defaults, {"kv_cache_config": {"enable_block_reuse": False}}, setup.options)
+        self._setup, self._llm = setup, LLM(setup.path, **options)
         self.facts = _facts(self._llm)
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
@@ -32,6 +34,9 @@ class EngineBackend:
                 yield Chunk(len(ids), ids, output.text_diff, result.cached_tokens, stopped)
         finally:
             handle.abort()
+
+    def stats(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._llm.stats())
 
     def close(self) -> None:
         self._llm.shutdown()

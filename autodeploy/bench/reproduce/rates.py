@@ -25,7 +25,7 @@ def measure(job: Job) -> None:
         name: [job.requests(WORKLOADS[name], f"{name}/{seed}") for seed in range(3 if "batch" in name else 1)]
         for name in dict.fromkeys(names)
     }
-    longest = max(len(request.input_ids) + request.output_tokens for one in runs.values() for request in one[0])
+    longest = max(sum(request.lengths) for one in runs.values() for request in one[0])
     sizes = model_sizes(job.model.config)
     with job.start(max_seq_len=max(longest, job.method["max_seq_len"])) as llm:
         rate_tok_s(llm, job.requests(_WARM_UP, "warm-up"))
@@ -33,7 +33,7 @@ def measure(job: Job) -> None:
             before = llm.stats()
             rates = [rate_tok_s(llm, requests) for requests in repeats]
             ours, target = statistics.median(rates), known.get(name)
-            limit = target.limit if target else sizes and limit_tok_s(sizes, repeats[0], H100)
+            limit = target.limit if target else sizes and limit_tok_s(sizes, [one.lengths for one in repeats[0]], H100)
             peer = (f"{target.vllm:,}", f"{ours / target.vllm:.2f}x") if target else ("-", "-")
             ceiling = (f"{limit:,.0f}", f"{ours / limit:.0%}") if limit else ("-", "-")
             goal = (f"{target.target:,}", "yes" if ours >= target.target else "no") if target else ("-", "-")

@@ -1,6 +1,8 @@
 """Process start to first token, with the tokenizer loaded and the checkpoint in the page cache."""
 
-from autodeploy.bench.child import run_in_child
+from pathlib import Path
+
+from autodeploy.bench.checkpoint import write_checkpoint
 from autodeploy.bench.protocol import Setup
 from autodeploy.bench.reproduce.job import Job, print_row
 from autodeploy.bench.startup import measure_starts
@@ -11,11 +13,8 @@ _PEERS_S = {("llama-3.1-8b", "cold"): (92, 18, 45), ("llama-3.1-8b", "warm"): (5
 
 
 def measure(job: Job) -> None:
-    from autodeploy.bench.checkpoint import write_checkpoint
-
     folder = job.scratch / "checkpoint"
-    if error := run_in_child(write_checkpoint, job.model.folder, folder).error:
-        raise EngineError(f"The checkpoint was not written. {error}")
+    write_checkpoint(job.model.folder or Path(job.model.path), folder)
     setup = Setup(job.name, str(folder), job.method | job.overrides, detokenize=True)
     for kind, outcome in measure_starts("autodeploy", setup):
         if outcome.error:
