@@ -1,11 +1,12 @@
 """A graph at one moment, as plain data. It outlives the passes that follow, and holds no weights."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from autodeploy.transforms.graph import is_view, module_of, op_name, parameters, shape, val
+from autodeploy.transforms.graph import is_tensor, is_view, module_of, op_name, parameters, shape, val
 
 
 class Op(NamedTuple):
@@ -55,24 +56,33 @@ def _word(value: Any) -> str:
 
 
 def snapshot(graph: Graph) -> Snapshot:
+    """Nodes that have not changed share their `Op` with earlier snapshots, which keeps one for every pass cheap."""
     ops: Snapshot = {}
     for node in graph.nodes:
-        inputs = tuple(parent.name for parent in node.all_input_nodes)
-        args, kwargs = map_arg((node.args, node.kwargs), _reference)
-        has_shape = isinstance(val(node), torch.Tensor)
-        ops[node.name] = Op(
-            node.name,
-            _kind(node, [ops[name] for name in inputs if name in ops]),
-            str(node.target) if node.op in ("call_module", "call_method") else op_name(node),
-            (node.target,) if node.op == "get_attr" else args,
-            dict(kwargs),
-            parameters(node.target) if hasattr(node.target, "_schema") else {},
-            inputs,
-            module_of(node),
-            tuple(size if isinstance(size, int) else -1 for size in shape(node)) if has_shape else None,
-            is_view(node) or op_name(node) == "getitem",
-        )
+        state = (node.name, node.target, node.args, node.kwargs, val(node))  # an edit replaces one of these objects
+        earlier, op = node.meta.get("snapshot", (None, None))
+        if op is None or not all(map(operator.is_, state, earlier)):
+            op = _describe(node, ops)
+            node.meta["snapshot"] = state, op
+        ops[node.name] = op
     return ops
+
+
+def _describe(node: Node, earlier: Snapshot) -> Op:
+    inputs = tuple(parent.name for parent in node.all_input_nodes)
+    args, kwargs = map_arg((node.args, node.kwargs), _reference)
+    return Op(
+        node.name,
+        _kind(node, [earlier[name] for name in inputs if name in earlier]),
+        str(node.target) if node.op in ("call_module", "call_method") else op_name(node),
+        args,
+        dict(kwargs),
+        parameters(node.target) if hasattr(node.target, "_schema") else {},
+        inputs,
+        module_of(node),
+        tuple(size if isinstance(size, int) else -1 for size in shape(node)) if is_tensor(node) else None,
+        is_view(node) or node.target is operator.getitem,
+    )
 
 
 def _reference(node: Node) -> str:

@@ -1,6 +1,7 @@
 """Chooses what a drawing shows: a box for each op, short chain of ops, or run of folded layers."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from autodeploy.transforms.display.folding import Section, Twins, is_within, sections
@@ -8,8 +9,7 @@ from autodeploy.transforms.display.history import Mark, View
 from autodeploy.transforms.snapshot import Op
 
 _MAX_CHAIN_CHARS = 26
-_MAX_CAPTION_CHARS = 24
-_MAX_TOOLTIP_LINES = 12
+_MAX_CAPTION_CHARS = 28
 
 
 @dataclass(eq=False)
@@ -19,9 +19,9 @@ class Box:
     section: int
     folds: str = ""
     """The layers that it stands for."""
+    parents: list["Box"] = field(default_factory=list)
     is_terminal: bool = False
     """An input or an output of what is drawn."""
-    parents: list["Box"] = field(default_factory=list)
     module: str = ""
     """Left out where it would say little: for views, and for the ops between a module's submodules."""
 
@@ -36,7 +36,7 @@ class Box:
         if self.folds:
             return f"{len(self.ops):,} ops, folded"
         parts = self.module.split(".")
-        module = ".".join(parts[-2:]) if parts[-1].isdigit() else parts[-1]
+        module = ".".join(parts[max((n for n, part in enumerate(parts) if not part.isdigit()), default=0) :])
         module = module if len(module) <= _MAX_CAPTION_CHARS else f"…{module[1 - _MAX_CAPTION_CHARS :]}"
         sizes = "\N{MULTIPLICATION SIGN}".join("?" if size < 0 else str(size) for size in self.ops[-1].shape or ())
         return f"{module} {sizes}".strip()
@@ -44,7 +44,7 @@ class Box:
     @property
     def tooltip(self) -> str:
         outcome = [f"{self.mark.label}: {self.mark.reason}".removesuffix(": ")] if self.mark else []
-        code = [] if self.folds or self.is_terminal else [op.code() for op in self.ops[:_MAX_TOOLTIP_LINES]]
+        code = [] if self.folds or self.is_terminal else [op.code() for op in self.ops]
         return "\n".join(filter(None, [self.folds or self.ops[0].module, *outcome, *code]))
 
 
@@ -55,42 +55,47 @@ def find_boxes(view: View, twins: dict[str, Twins], module: str) -> tuple[list[B
     readers = Counter(name for op in view.ops.values() if op.flows for name in op.inputs)
     boxes: list[Box] = []
     holder: dict[str, Box] = {}
+    shared: set[str] = set()  # what an earlier layer has read, such as RoPE's angles
 
-    def parents_of(op: Op, section: int) -> list[Box]:
-        place = 0 if parts[section].title else section
-        for parent in (view.ops[name] for name in op.inputs if name not in holder):
-            if parent.flows:
-                boxes.append(holder.setdefault(parent.name, Box([parent], None, place, is_terminal=True)))
-        return list(dict.fromkeys(holder[name] for name in op.inputs if name in holder))
+    def parents_of(names: Iterable[str], index: int) -> list[Box]:
+        flowing = [name for name in names if view.ops[name].flows]
+        for name in flowing:
+            # A line from the first layer's inputs to a later layer would run the length of the drawing.
+            again = name in shared and bool(parts[index].title) and holder[name].section != index
+            if name not in holder or again:
+                place = 0 if parts[index].title and not again else index
+                holder[name] = Box([view.ops[name]], None, place, is_terminal=True)
+                boxes.append(holder[name])
+        return list(dict.fromkeys(holder[name] for name in flowing))
 
     for index, section in enumerate(parts):
+        read = dict.fromkeys(name for op in section.ops for name in op.inputs)
         if section.folded:
+            own = {op.name for op in section.ops}
             marks = {view.marks.get(op.name) for op in section.ops if op.computes}
-            box = Box(section.ops, marks.pop() if len(marks) == 1 else None, index, section.title)
-            holder |= dict.fromkeys((op.name for op in section.ops), box)
-            box.parents = list(dict.fromkeys(x for op in section.ops for x in parents_of(op, index) if x is not box))
-            box.parents = _without_shared(box.parents, boxes)
-            boxes.append(box)
+            outside = [name for name in read if name not in own]
+            parents = parents_of([x for x in outside if x not in shared], index) or parents_of(outside, index)
+            boxes.append(Box(section.ops, marks.pop() if len(marks) == 1 else None, index, section.title, parents))
+            holder |= dict.fromkeys(own, boxes[-1])
             continue
         for op in section.ops:
-            box = Box([op], view.marks.get(op.name), index, "", op.kind == "output", parents_of(op, index))
+            box = Box([op], view.marks.get(op.name), index, "", parents_of(op.inputs, index), op.kind == "output")
             if len(box.parents) == 1 and _continues(box.parents[0], box, readers):
                 box = box.parents[0]
                 box.ops.append(op)
             else:
                 boxes.append(box)
             holder[op.name] = box
+        shared |= read.keys() if section.title else set()
+    _name_modules(boxes, ops)
+    return sorted(boxes, key=lambda box: box.section), parts
+
+
+def _name_modules(boxes: list[Box], ops: list[Op]) -> None:
     containers = {op.module.rpartition(".")[0] for op in ops}
     for box in boxes:
         if any(op.computes for op in box.ops) and box.ops[0].module not in containers:
             box.module = box.ops[0].module
-    return sorted(boxes, key=lambda box: box.section), parts
-
-
-def _without_shared(parents: list[Box], drawn: list[Box]) -> list[Box]:
-    """What every layer reads, such as RoPE's angles, is drawn going into the first only."""
-    read = {parent for box in drawn for parent in box.parents}
-    return [parent for parent in parents if parent not in read] or parents
 
 
 def _continues(chain: Box, box: Box, readers: Counter[str]) -> bool:

@@ -22,7 +22,7 @@ from autodeploy.transforms.snapshot import snapshot
 _COLOURS = ("#3b8eea", "#f0a020", "#2eb872", "#b072f0", "#f06fb0", "#c0c820", "#1fc0cf", "#b98058", "#6870f5")
 _FONT, _SMALL_FONT, _CHAR_WIDTH = 12, 10, 0.61  # a monospace character's width, as a share of its height
 _BOX_HEIGHT, _ROW_GAP, _BAND_TITLE, _MARGIN, _LINE = 32, 20, 22, 14, 20
-_MIN_WIDTH = 420
+_MIN_WIDTH, _MAX_WIDTH = 420, 1600
 _ALONE_STYLE = "svg:root{color-scheme:light dark;color:CanvasText;background:Canvas}"
 
 
@@ -72,16 +72,28 @@ def draw(
     marks = list(dict.fromkeys(box.mark for boxes, _ in contents for box in boxes if box.mark))
     colours = dict(zip(dict.fromkeys(x.label for x in marks if not x.reason), itertools.cycle(_COLOURS)))
     panels = [_panel(view.title, *content, colours) for view, content in zip(views, contents, strict=True)]
+    return _compose(_arrange(panels), colours, [mark for mark in marks if mark.reason])
 
-    *lefts, right = itertools.accumulate((panel.width + _MARGIN for panel in panels), initial=_MARGIN)
-    width = round(max(right, _MIN_WIDTH))
-    legend = _legend(colours, [mark for mark in marks if mark.reason], width - 2 * _MARGIN)
-    height = round(legend.height + max(panel.height for panel in panels) + 2 * _MARGIN)
+
+def _arrange(panels: list[_Part]) -> _Part:
+    """Side by side, unless the text would then be too small to read."""
+    first, last = panels[0], panels[-1]
+    if first is last:
+        return first
+    if (width := first.width + _MARGIN + last.width) <= _MAX_WIDTH:
+        return _Part([first.at(0, 0), last.at(width - last.width, 0)], width, max(first.height, last.height))
+    top = first.height + 2 * _MARGIN
+    return _Part([first.at(0, 0), last.at(0, top)], max(first.width, last.width), top + last.height)
+
+
+def _compose(graphs: _Part, colours: dict[str, str], misses: list[Mark]) -> Drawing:
+    legend = _legend(colours, misses, max(graphs.width, _MIN_WIDTH))
+    width, height = (round(size + 2 * _MARGIN) for size in (legend.width, legend.height + graphs.height))
     svg = tag(
         "svg",
         tag("style", Markup(_ALONE_STYLE)),
         legend.at(_MARGIN, _MARGIN),
-        *(panel.at(left, _MARGIN + legend.height) for panel, left in zip(panels, lefts, strict=True)),
+        graphs.at(_MARGIN, _MARGIN + legend.height),
         xmlns="http://www.w3.org/2000/svg",
         viewBox=f"0 0 {width} {height}",
         width=width,
@@ -135,6 +147,7 @@ def _panel(title: str, boxes: list[Box], sections: list[Section], colours: dict[
     heading = [tag("text", title, x=width / 2, y=16, text_anchor="middle", font_weight="bold", font_size=14)]
 
     tops: list[float] = []
+    title_ends: dict[int, float] = {}  # by the row under the title
     bands, y = [], 30.0 if title else 0.0
     for index, group in itertools.groupby(row_sections):
         start, y = y, y + (_BAND_TITLE + 8 if titles[index] else 0)
@@ -144,22 +157,16 @@ def _panel(title: str, boxes: list[Box], sections: list[Section], colours: dict[
         if titles[index]:
             frame = {"fill": GREY, "fill_opacity": 0.07, "stroke": GREY, "stroke_opacity": 0.5}
             bands.append(tag("rect", y=start, width=width, height=y - start - 8, rx=8, **frame))
-            x = _clear_of_edges(rows[row_sections.index(index)], (width - inner) / 2, width, _text_width(titles[index]))
-            bands.append(tag("text", titles[index], x=x, y=start + 16, font_weight="bold"))
+            title_ends[row_sections.index(index)] = _text_width(titles[index]) + 14 - (width - inner) / 2
+            bands.append(tag("text", titles[index], x=10, y=start + 16, font_weight="bold"))
             y += 10
 
     slots = list(itertools.chain(*rows))
-    lines = " ".join(line for slot in slots for line in _edges(slot, tops))
+    lines = " ".join(line for slot in slots for line in _edges(slot, tops, title_ends))
     shapes = [tag("path", d=lines, fill="none", stroke=GREY, stroke_width=1.2)]
     shapes += [_box(slot.box, slot.x, tops[slot.row], colours) for slot in slots if slot.box]
     graph = _Part(shapes, inner, y).at((width - inner) / 2, 0)
-    return _Part([*heading[: bool(title)], *bands, graph], width, y - _ROW_GAP)
-
-
-def _clear_of_edges(row: list[Slot], offset: float, width: float, wanted: float) -> float:
-    """Where a title fits between the edges that come down into `row`."""
-    edges = sorted(offset + _port(slot, slot.above, upper) for slot in row for upper in slot.above)
-    return 10 + next((a for a, b in itertools.pairwise([0, *edges, width]) if b - a > wanted + 16), 0)
+    return _Part([*heading[: bool(title)], *bands, graph], width, y - 8)
 
 
 def _reach(slot: Slot) -> float:
@@ -177,7 +184,7 @@ def _port(slot: Slot, others: list[Slot], other: Slot) -> float:
     return min(max(sum(overlap) / 2, low), high)
 
 
-def _edges(slot: Slot, tops: list[float]) -> Iterator[str]:
+def _edges(slot: Slot, tops: list[float], title_ends: dict[int, float]) -> Iterator[str]:
     """Path commands for the edges that leave `slot`."""
     bottom = tops[slot.row] + _BOX_HEIGHT
     if slot.box is None:
@@ -185,7 +192,10 @@ def _edges(slot: Slot, tops: list[float]) -> Iterator[str]:
     for lower in slot.below:
         start, end, top = _port(slot, slot.below, lower), _port(lower, lower.above, slot), tops[lower.row]
         turn, shift = _ROW_GAP - (5 if lower.box else 0), end - start
-        yield f"M{start:.1f},{bottom:.0f}c0,{turn * 0.7:.0f} {shift:.1f},{turn * 0.3:.0f} {shift:.1f},{turn}V{top:.0f}"
+        yield f"M{start:.1f},{bottom:.0f}c0,{turn * 0.7:.0f} {shift:.1f},{turn * 0.3:.0f} {shift:.1f},{turn}"
+        if lower.row in title_ends and end < title_ends[lower.row]:  # it passes behind a layer's title
+            yield f"V{top - _BAND_TITLE - 4:.0f}m0,16"
+        yield f"V{top:.0f}"
         if lower.box:
             yield "m-3,-4l3,4l3,-4"
 

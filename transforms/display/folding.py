@@ -18,7 +18,7 @@ class Twins(NamedTuple):
     """Numbered modules that run the same ops on the same shapes, with the same marks."""
 
     shown: str
-    count: int
+    number: int
 
 
 class Section(NamedTuple):
@@ -56,7 +56,7 @@ def find_twins(views: Sequence[View], module: str) -> dict[str, Twins]:
     for member, ops in work.items():
         if is_within(member, module):
             kinds[member.rpartition(".")[0], frozenset(ops.items())].append(member)
-    twins = {}
+    twins: dict[str, Twins] = {}
     for alike in kinds.values():
         num_ops = sum(count for (index, *_), count in work[alike[0]].items() if index == 0)
         if len(alike) > (1 if num_ops >= _MIN_OPS else _MANY):
@@ -92,7 +92,7 @@ def sections(ops: Iterable[Op], twins: dict[str, Twins]) -> list[Section]:
             inside = {member for op in run_ops if (member := hidden_in(op))}
             result.append(Section(run_ops, fold_paths(inside), True))
         else:
-            result.append(Section(run_ops, f"{path}: one of {twins[path].count} alike" if path in twins else path))
+            result.append(Section(run_ops, f"{path}: one of {twins[path].number} alike" if path in twins else path))
     return result
 
 

@@ -13,6 +13,7 @@ _GAP = 12.0
 _ORDER_SWEEPS = 6
 _ORDER_EFFORT = 6000  # slots times fresh starts
 _PLACE_SWEEPS = 40
+_CENTRING = 0.85  # or one layer would spread to the left of its input and the next to the right
 
 
 @dataclass(eq=False)
@@ -139,7 +140,7 @@ def _place(rows: list[list[Slot]]) -> None:
 
     x = dict.fromkeys(order, 0.0)
     for _ in range(_PLACE_SWEEPS):
-        right = {top: statistics.fmean([x[other] for other in neighbours[top]]) for top in order}
+        right = {top: _CENTRING * statistics.fmean([x[other] for other in neighbours[top]]) for top in order}
         left = dict(right)
         for a, b in zip(order, reversed(order), strict=True):
             right[a] = max([right[a], *(right[other] + edge["gap"] for other, edge in left_of.pred[a].items())])
