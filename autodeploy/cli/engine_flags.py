@@ -44,6 +44,8 @@ def read_config(path: Path) -> dict[str, Any]:
         isinstance(key, str) for key in content
     ):
         raise OptionError(f"{path} must hold options as `name: value` lines.")
+    if "model" in content:
+        raise OptionError(f"{path} cannot set 'model'. Give the model on the command line.")
     return content
 
 
