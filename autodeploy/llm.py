@@ -38,10 +38,6 @@ class LLM:
         kwargs = dict(chosen.model_kwargs)
         source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, kwargs, chosen.skip_loading_weights)
         checkpoint = open_weights(source)
-        self.tokenizer = None
-        if not chosen.skip_tokenizer_init:
-            with phases("Load the tokenizer"):
-                self.tokenizer = choose_tokenizer(source, tokenizer)
         compiled = compile_model(
             source,
             checkpoint,
@@ -51,6 +47,10 @@ class LLM:
             chosen.verify_passes,
             chosen.compile_cache,
         )
+        self.tokenizer = None
+        if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
+            with phases("Load the tokenizer"):
+                self.tokenizer = choose_tokenizer(source, tokenizer)
         self._engine = start_engine(compiled, checkpoint, chosen, phases)
         self._close = weakref.finalize(self, _close, self._engine, chosen.device)
 

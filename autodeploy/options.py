@@ -103,6 +103,10 @@ class Options:
     def __post_init__(self) -> None:
         for name in _FLAGS:
             flag(name, getattr(self, name))
+        if not isinstance(self.revision, str | None):
+            raise OptionError(f"revision must be a branch, tag or commit as text, not {self.revision!r:.60}.")
+        if self.skip_tokenizer_init and self.tokenizer is not None:
+            raise OptionError("skip_tokenizer_init would ignore the given tokenizer. Set only one of them.")
         choice("backend", self.backend, ("autodeploy", "_autodeploy", "pytorch"))
         for name in ("world_size", "tensor_parallel_size", "moe_expert_parallel_size"):
             if getattr(self, name) is not None and integer(name, getattr(self, name), 0) > 1:

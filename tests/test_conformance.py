@@ -8,6 +8,7 @@ from autodeploy import llm as llm_module
 from support.engines import assert_follows, small_model, start
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt_neox"]
+WINDOWS = {"mistral": {8}, "gemma2": {8, None}, "gemma3_text": {8, None}, "gpt_oss": {8, None}}
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "granitemoe", "olmoe", "deepseek_v3"]
 CHUNKED = {
     "max_num_tokens": 7,
@@ -73,6 +74,7 @@ def test_family(model_type, tmp_path, compiled):
         with start(tmp_path, **options) as llm:
             assert_follows(model, llm)
     assert "Export the graph" not in llm.startup_seconds
+    assert set(compiled[0].cache_layout.windows) == WINDOWS.get(model_type, {None})
     mixtures = sum(hasattr(module, "experts") or hasattr(module, "router") for module in model.modules())
     assert bool(mixtures) == (model_type in MIXTURES)
     assert [(count(one, ops.paged_attention), count(one, ops.moe)) for one in compiled] == [(2, mixtures)] * 2

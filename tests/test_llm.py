@@ -315,9 +315,9 @@ def test_padding_touches_only_the_scratch_page(llama_folder, monkeypatch):
 
 def test_engines_with_different_limits_share_a_process(llm, llama_folder):
     model = AutoModelForCausalLM.from_pretrained(llama_folder)
-    with start(llama_folder, max_batch_size=1, max_num_tokens=1, cuda_graph_config={}) as narrow:
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda engine: assert_follows(model, engine, (3, 9)), (llm, narrow)))
+    narrow = start(llama_folder, max_batch_size=1, max_num_tokens=1, cuda_graph_config={})
+    with narrow, ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda engine: assert_follows(model, engine, (3, 9)), (llm, narrow)))
 
 
 @pytest.mark.parametrize("how", ["shutdown", "collection"])

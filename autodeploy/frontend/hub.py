@@ -12,6 +12,7 @@ from autodeploy.errors import ModelLoadError, first_line
 from autodeploy.weights.checkpoint import WEIGHT_FILES, shard_names
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_NESTED_FILES = ["*/*.json", "*/*.txt", "*/*.model"]  # of the same model in other formats
 
 
 def find_model(model: str | PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
@@ -24,6 +25,8 @@ def find_model(model: str | PathLike[str], revision: str | None = None, *, weigh
             raise ModelLoadError(f"There is no folder {model}. Give a model's folder, or an id such as org/name.")
         with _explained(model, revision):
             folder = _download(model, revision, weights)
+    elif revision is not None:
+        raise ModelLoadError(f"{model} is a folder, and revision applies only to an id on the Hub. Leave it out.")
     if not (folder / "config.json").is_file():
         raise ModelLoadError(f"{model} has no config.json. Give a model in the format that transformers saves.")
     return folder
@@ -43,7 +46,7 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
     commit = folder.name
 
     def fetch(patterns: list[str]) -> None:
-        hub.snapshot_download(model, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*.json", "*/*.txt"])
+        hub.snapshot_download(model, revision=commit, allow_patterns=patterns, ignore_patterns=_NESTED_FILES)
 
     with hub.utils.disable_progress_bars():
         fetch(_SMALL_FILES)

@@ -157,11 +157,13 @@ def describe(model: Any, source: ModelSource) -> ModelInfo:
     if source.folder is not None and (file := source.folder / "generation_config.json").is_file():
         stated.append(read_json(file).get("eos_token_id"))
     embedding = model.get_input_embeddings().weight
-    eos = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+    eos = [token for ids in stated if ids is not None for token in (ids if isinstance(ids, list | tuple) else [ids])]
+    if not all(isinstance(token, int) for token in eos):
+        raise ModelLoadError(f"The model's eos_token_id must be token ids, not {eos!r:.60}. Correct its config.")
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
     return ModelInfo(
         vocab_size=len(embedding),
         context_length=next((length for length in lengths if isinstance(length, int) and length > 0), None),
-        eos_token_ids=tuple(sorted(token for token in eos if 0 <= token < len(embedding))),
+        eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < len(embedding)})),
         dtype=embedding.dtype,
     )

@@ -38,12 +38,13 @@ class PagePool:
         self.holders[pages] += 1
 
     def release(self, pages: np.ndarray) -> None:
-        """Give back distinct pages. Of those with a key, the last is evicted first: it is useless without the rest."""
-        self.holders[pages] -= 1
+        """Give back one hold for each. Of those with a key, the last is evicted first: it is useless alone."""
+        np.subtract.at(self.holders, pages, np.int32(1))
         free = pages[self.holders[pages] == 0]
-        self.available += len(free)
         self._clock += len(free)
-        self._released_at[free] = self._clock - np.arange(len(free))
+        self._released_at[free] = times = self._clock - np.arange(len(free))
+        free = free[self._released_at[free] == times]  # once each, though several holders gave it back
+        self.available += len(free)
         self._push(free[~self._named[free]])
 
     def find(self, keys: Iterable[bytes]) -> list[int]:

@@ -73,11 +73,11 @@ class PageTables:
     def slide(self, rows: np.ndarray, positions: np.ndarray) -> None:
         """Give back the pages that a query at each row's position, or later, cannot see."""
         for group, window in self._windowed:
-            needed = (positions - window + 1) // self.paging.page_size
-            behind = needed > self.first[group, rows]
-            for row, page in zip(rows[behind].tolist(), needed[behind].tolist(), strict=True):
-                self.pool.release(self.table[group, row, self.first[group, row] : page])
-                self.first[group, row] = page
+            excess = (positions - (window - 1)) // self.paging.page_size - self.first[group][rows]
+            if len(behind := np.flatnonzero(excess > 0)):
+                moved, counts = rows[behind], excess[behind]
+                self.pool.release(self.table[group, moved.repeat(counts), ranges(self.first[group, moved], counts)])
+                self.first[group, moved] += counts
 
     def clear(self, row: int) -> None:
         for group in range(self._groups):

@@ -34,10 +34,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shard_names(index: Path) -> list[str]:
-    names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(map(_is_inside, files.values())):
         raise ModelLoadError(f"{index} must map each tensor to a file inside the model's folder.")
-    return names
+    return sorted(set(files.values()))
+
+
+def _is_inside(name: Any) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -88,6 +92,8 @@ def _open_pickle(file: Path) -> dict[str, torch.Tensor]:
         raise ModelLoadError(
             f"{file} holds more than tensors, or is damaged, and loading it could run code. Use a safetensors copy."
         ) from None
-    except (RuntimeError, OSError, EOFError) as error:
+    except Exception as error:  # the unpickler raises whatever a stray byte leads it to
         raise ModelLoadError(f"Cannot read {file}: {first_line(error)}. Download it again.") from None
+    if not isinstance(content, Mapping):
+        raise ModelLoadError(f"{file} does not hold tensors by name. Save the model with save_pretrained.")
     return {key: tensor for key, tensor in content.items() if isinstance(tensor, torch.Tensor)}

@@ -1,4 +1,6 @@
+import gc
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -173,7 +175,7 @@ def test_a_preempted_request_resumes_with_the_same_tokens(windows, overlap, para
 def test_only_a_shared_start_is_reused():
     first, second, other = [3, 4, 5, 6], [7, 8, 9, 10], [11, 12, 13, 14]
     with HashEngine() as rig:
-        prompts = [first + second + [1], other + second + [1], first + other + [1], first + second, second + [1]]
+        prompts = [first + second + [1], other + second + [1], first + other + [1], first + second, [*second, 1]]
         results = [rig.generate([prompt], exactly(3))[0] for prompt in prompts]
         assert [result.cached_tokens for result in results] == [0, 0, 4, 4, 0]
         for result in results:
@@ -228,11 +230,10 @@ def test_requests_start_in_order_of_arrival_even_if_a_later_one_would_fit():
             rig.assert_greedy(handle.result(PATIENCE_S))
 
 
-def test_prompt_logprobs_are_computed_a_slice_at_a_time(monkeypatch):
-    lines, head = [], HashEngine.head
-    monkeypatch.setattr(HashEngine, "head", staticmethod(lambda x: lines.append(x.shape[1]) or head(x)))
-    prompts = np.random.default_rng(0).integers(HASH_VOCAB, size=(8, 1000)).tolist()
+def test_prompt_logprobs_are_computed_a_slice_at_a_time():
+    lines, prompts = [], np.random.default_rng(0).integers(HASH_VOCAB, size=(8, 1000)).tolist()
     with HashEngine((4,), 4096, max_seq_len=1024, max_batch_size=8, max_num_tokens=4096, overlap=True) as rig:
+        rig.on_head = lines.append
         results = rig.generate(prompts, exactly(1, prompt_logprobs=0))
     assert max(lines) <= rig.limits.max_logit_rows < 1000
     for prompt, result in zip(prompts, results, strict=True):
@@ -241,3 +242,54 @@ def test_prompt_logprobs_are_computed_a_slice_at_a_time(monkeypatch):
         assert [entry[token].logprob for entry, token in zip(entries, prompt[1:], strict=True)] == pytest.approx(
             expected, abs=1e-5
         )
+
+
+def test_sequences_can_give_back_a_shared_page_in_the_same_step():
+    prompt = list(range(3, 12))
+    with HashEngine((6,), num_pages=40) as rig:
+        rig.generate([prompt], exactly(1))
+        rig.on_step = lambda step: assert_pages_conserved(rig)
+        for result in rig.generate([prompt] * 3, exactly(12)):
+            assert result.cached_tokens == 8
+            rig.assert_greedy(result)
+        assert rig.engine.stats().pages_in_use == 0
+
+
+def lines_run_in_a_decode_step(running, waiting):
+    """Lines of the runtime's Python. With pages of one token, each step takes and gives back pages for every row."""
+    counts = []
+
+    def trace(frame, event, argument):
+        counts[-1] += 1
+        return trace if frame.f_globals["__name__"].startswith("autodeploy.runtime") else None
+
+    limits = {"max_batch_size": running, "max_num_tokens": 512, "page_size": 1, "overlap": True}
+    with HashEngine((2, None), num_pages=8192, padded_sizes=[running], **limits) as rig:
+        rig.on_step = lambda step: sys.settrace(None)
+        rig.on_head = lambda lines: (counts.append(0), sys.settrace(trace))
+        handles = rig.submit_all([[3]] * (running + waiting), exactly(12))
+        handles[0].result(PATIENCE_S)
+    return counts[8]
+
+
+def test_a_decode_step_runs_no_python_for_each_running_or_waiting_sequence():
+    assert 0 < lines_run_in_a_decode_step(2, 1) == lines_run_in_a_decode_step(64, 500)
+
+
+@pytest.mark.slow
+def test_a_soak_loses_no_request_and_keeps_no_object():
+    chance, objects = random.Random(0), []
+    with HashEngine((7, None), 400, max_batch_size=32, max_num_tokens=64, overlap=True) as rig:
+        stems = [chance.choices(range(HASH_VOCAB), k=length) for length in (8, 16, 30)]
+        for _ in range(8):
+            handles = [rig.submit(*random_request(chance, stems, 64), chance.random() < 0.3) for _ in range(1000)]
+            for handle in handles:
+                if chance.random() < 0.2:
+                    chance.choice(handles).abort()
+                assert handle.result(PATIENCE_S).finished
+            del handles
+            gc.collect()
+            objects.append(len(gc.get_objects()))
+        assert rig.engine.stats().pages_in_use == 0
+        assert_pages_conserved(rig)
+    assert objects[-1] - objects[1] < 100

@@ -174,18 +174,18 @@ def hash_logits(windows, tokens):
 class HashEngine:
     """The real runtime, around a model whose logits are a hash of everything that it reads from the pages.
 
-    It has a layer for each of `windows`. `on_step(step)` runs on the engine's thread, as each step starts.
+    It has a layer for each of `windows`. `on_step(step)` and `on_head(lines)` run on the engine's thread, in each step.
     """
 
     def __init__(self, windows=(None,), num_pages=64, **limits):
-        self.windows, self.on_step = windows, lambda step: None
+        self.windows, self.on_step, self.on_head = windows, lambda step: None, lambda lines: None
         self._layout = CacheLayout(tuple(LayerCache(1, 1, 1, window) for window in windows), torch.int64)
         limits = {"max_batch_size": 4, "max_num_tokens": 16, "page_size": 4} | limits
         paging = Paging(limits["page_size"], self._layout.windows, limits["max_num_tokens"])
         self.limits = Limits(max_seq_len=longest_sequence(paging, num_pages, limits.pop("max_seq_len", 64)), **limits)
 
         device, num_rows, length = torch.device("cpu"), self.limits.max_batch_size + 1, self.limits.max_seq_len
-        program = Program(self._body, [1], self.head, REFERENCES[sample], self._layout, HASH_VOCAB, HASH_VOCAB, device)
+        program = Program(self._body, [1], self._head, REFERENCES[sample], self._layout, HASH_VOCAB, HASH_VOCAB, device)
         runner = Runner(program, self.limits)
         runner.allocate(num_pages + 1, length)
         with runner.on_device():
@@ -222,8 +222,8 @@ class HashEngine:
         self.on_step = Gate()
         return self.on_step
 
-    @staticmethod
-    def head(hashes):
+    def _head(self, hashes):
+        self.on_head(hashes.shape[1])
         return torch.from_numpy(_logits(hashes[0].numpy()))[None]
 
     def _body(self, input_ids, position_ids, step, caches):

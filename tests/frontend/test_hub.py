@@ -1,0 +1,71 @@
+import json
+from fnmatch import fnmatch
+
+import httpx
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+
+from autodeploy import ModelLoadError
+from autodeploy.frontend.hub import find_model
+
+INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}})
+SMALL = {"config.json": "{}", "tokenizer.json": "", "chat_template.jinja": ""}
+SHARDS = {"model.safetensors.index.json": INDEX, "one.safetensors": "", "two.safetensors": ""}
+UNWANTED = {"tf_model.h5": "", "consolidated.safetensors": "", "onnx/config.json": "", "original/tokenizer.model": ""}
+
+
+class FakeHub:
+    def __init__(self, snapshot):
+        self.snapshot, self.files, self.online = snapshot, {}, True
+
+    def download(self, model, name, revision):
+        if not (path := self.snapshot / name).exists():
+            if not self.online:
+                raise errors.LocalEntryNotFoundError("offline")
+            if name not in self.files:
+                response = httpx.Response(404, request=httpx.Request("HEAD", "https://hub.invalid"))
+                raise errors.RemoteEntryNotFoundError("absent", response=response)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(self.files[name])
+        return str(path)
+
+    def download_matching(self, model, revision, allow_patterns, ignore_patterns):
+        assert revision == self.snapshot.name
+        for name in self.files if self.online else ():
+            if any(fnmatch(name, p) for p in allow_patterns) and not any(fnmatch(name, p) for p in ignore_patterns):
+                self.download(model, name, revision)
+
+    @property
+    def fetched(self):
+        return {str(path.relative_to(self.snapshot)) for path in self.snapshot.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = FakeHub(tmp_path / "0123abcd")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download_matching)
+    return hub
+
+
+@pytest.mark.parametrize("weights", [{"model.safetensors": ""}, SHARDS, {"pytorch_model.bin": ""}], ids=min)
+def test_only_one_form_of_the_weights_is_fetched_and_then_found_offline(hub, weights):
+    hub.files = SMALL | UNWANTED | {"pytorch_model.bin": ""} | weights
+    assert find_model("some/model") == hub.snapshot and hub.fetched == {*SMALL, *weights}
+    hub.online = False
+    assert find_model("some/model") == hub.snapshot
+
+
+def test_weights_are_not_fetched_unless_wanted(hub):
+    hub.files = SMALL | {"model.safetensors": ""}
+    find_model("some/model", weights=False)
+    assert hub.fetched == set(SMALL)
+    hub.online = False
+    with pytest.raises(ModelLoadError, match="Cannot download some/model: offline"):
+        find_model("some/model")
+
+
+def test_a_folder_has_no_revisions(llama_folder):
+    with pytest.raises(ModelLoadError, match="revision applies only to an id"):
+        find_model(llama_folder, "v2")

@@ -1,0 +1,99 @@
+"""The forms that a model comes in."""
+
+import copy
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from autodeploy import ModelLoadError, OptionError
+from support.engines import assert_follows, exactly, random_prompts, small_model, start, token_ids
+
+
+def assert_loads(model, source, **options):
+    with start(source, **options) as llm:
+        assert_follows(model, llm, lengths=(2, 20), new_tokens=3)
+
+
+def test_shards_of_a_mixture_whose_keys_are_not_its_parameters(tmp_path):
+    model = small_model("mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 2 and index.keys() - model.state_dict().keys()
+    assert_loads(model, tmp_path)
+
+    key = next(key for key in index if ".experts.3." in key)
+    save_file({k: v for k, v in load_file(tmp_path / index[key]).items() if k != key}, tmp_path / "rest")
+    (tmp_path / "rest").replace(tmp_path / index[key])
+    with pytest.raises(ModelLoadError, match=f"no tensor {key}"):
+        start(tmp_path)
+
+
+def test_tied_embeddings(tmp_path):
+    model = small_model("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+    assert_loads(model, tmp_path)
+
+
+def test_a_checkpoint_without_the_base_models_prefix(tmp_path):
+    model = small_model("gpt2")
+    model.config.save_pretrained(tmp_path)
+    save_file(model.transformer.state_dict(), tmp_path / "model.safetensors")
+    assert_loads(model, tmp_path)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_pickled_weights(own_llama_folder, shards):
+    folder, model = own_llama_folder, AutoModelForCausalLM.from_pretrained(own_llama_folder)
+    state = model.state_dict()
+    files = {key: f"part{n % shards}.bin" if shards > 1 else "pytorch_model.bin" for n, key in enumerate(state)}
+    for file in set(files.values()):
+        torch.save({key: state[key] for key in state if files[key] == file}, folder / file)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    assert_loads(model, folder)
+
+
+def test_a_bfloat16_checkpoint_is_widened(tmp_path):
+    small_model("llama").bfloat16().save_pretrained(tmp_path)
+    assert_loads(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), tmp_path)
+
+
+def test_a_loaded_model_is_compiled_with_its_changes_and_then_left_alone():
+    model = small_model("llama").train()
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    original = copy.deepcopy(model).eval()
+    with start(model) as llm:
+        assert model.training and model.config._attn_implementation == "eager"
+        torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+        model.lm_head.weight.data.zero_()
+        assert_follows(original, llm, lengths=(9,))
+
+
+def test_model_kwargs_change_the_config(llama_folder):
+    changes = {"num_hidden_layers": 1, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+    assert_loads(AutoModelForCausalLM.from_pretrained(llama_folder, **changes), llama_folder, model_kwargs=changes)
+    with pytest.raises(OptionError, match="Did you mean 'num_hidden_layers'"):
+        start(llama_folder, model_kwargs={"num_hiden_layers": 1})
+
+
+def test_skip_loading_weights_gives_sane_repeatable_output_from_a_config_alone(tmp_path):
+    small_model("mixtral").config.save_pretrained(tmp_path)
+    runs = []
+    for _ in range(2):
+        with start(tmp_path, skip_loading_weights=True) as llm:
+            runs.append(llm.generate(random_prompts(5, 5, 5, 5), exactly(12, logprobs=0)))
+    assert token_ids(runs[0]) == token_ids(runs[1])
+    assert len({token for tokens in token_ids(runs[0]) for token in tokens}) > 12
+    assert all(-12 * math.log(256) < result.outputs[0].cumulative_logprob < -12 for result in runs[0])
+
+
+@pytest.mark.parametrize("model", [None, 3, torch.nn.Linear(2, 2)], ids=lambda model: type(model).__name__)
+def test_anything_else_is_refused(model):
+    with pytest.raises(OptionError, match="an id, a folder or a transformers model"):
+        start(model)

@@ -1,0 +1,62 @@
+import pytest
+
+from autodeploy import OptionError
+from autodeploy.check import check
+from autodeploy.cli import main
+from autodeploy.custom_ops import REFERENCES, paged_attention
+from autodeploy.runtime.runner import Runner
+from support.engines import small_model
+
+SMALL = {"sequences": 4, "prompt_length": 40, "verbose": False}
+
+
+def plant_position_off_by_one(monkeypatch):
+    """Each generated token is rotated as if it stood one place later."""
+    attend = REFERENCES[paged_attention]
+
+    def shifted(*arguments, **options):
+        names = [argument.name for argument in paged_attention._schema.arguments]
+        given = dict(zip(names, arguments, strict=False)) | options
+        if not len(given["step"].tiles):
+            given |= {table: given[table].roll(-1, 0) for table in ("cos_table", "sin_table")}
+        return attend(**given)
+
+    monkeypatch.setitem(REFERENCES, paged_attention, shifted)
+
+
+def plant_wrong_page(monkeypatch):
+    """One sequence, once it decodes, reads another's first page."""
+    launch = Runner.launch
+
+    def misdirected(runner, batch, edit):
+        if batch.chunks is None and batch.positions.max() >= 40:
+            runner._page_table[:, batch.rows[batch.positions.argmax()], 0] = 1
+        return launch(runner, batch, edit)
+
+    monkeypatch.setattr(Runner, "launch", misdirected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("plant", [None, plant_position_off_by_one, plant_wrong_page])
+def test_it_passes_unless_a_bug_is_planted(llama_folder, monkeypatch, dtype, plant):
+    if plant:
+        plant(monkeypatch)
+    result = check(llama_folder, dtype=dtype, device="cpu", **SMALL)
+    verdicts = {comparison.name: comparison.passed for comparison in result.comparisons}
+    assert verdicts == {"prefill": True, "decode": not plant, "worst sequence": not plant}
+    assert result.passed == (not plant)
+
+
+@pytest.mark.parametrize(("plant", "code", "verdict"), [(None, 0, "PASSED"), (plant_wrong_page, 1, "FAILED")])
+def test_the_command_exits_with_its_verdict(llama_folder, monkeypatch, capsys, plant, code, verdict):
+    if plant:
+        plant(monkeypatch)
+    with pytest.raises(SystemExit) as exit:
+        main(["check", str(llama_folder), "--device=cpu", "--sequences=4", "--prompt-length=40"])
+    assert exit.value.code == code and verdict in capsys.readouterr().out
+
+
+def test_it_needs_a_checkpoint(llama_folder):
+    for model, options in ((small_model("llama"), {}), (llama_folder, {"skip_loading_weights": True})):
+        with pytest.raises(OptionError, match="needs a checkpoint"):
+            check(model, **options)
