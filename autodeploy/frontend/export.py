@@ -88,6 +88,7 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         recipes = key_mapping.own_recipes(model)
     else:
         recipes = key_mapping.checkpoint_recipes(model, checkpoint, used)
+    gm.meta["loaded"] = set(recipes)  # a pass must not take these for constants
     files = {getattr(sys.modules.get(type(module).__module__), "__file__", None) or "" for module in model.modules()}
     return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length, files)
 
@@ -176,9 +177,10 @@ def _require_every_length(gm: GraphModule, length: int) -> None:
     tokens = val(placeholders(gm.graph)[0]).shape[1].node
     guards = {tokens.shape_env.replace(guard.expr) for guard in tokens.shape_env.guards}
     guards = {guard for guard in guards if guard.free_symbols == {tokens.expr}}
-    lengths = {*range(2, min(length, 66)), *(2**power for power in range(1, length.bit_length())), length} - {1}
+    longest = length - 1  # a sequence's last token is never an input
+    lengths = {*range(2, min(longest, 66)), *(2**power for power in range(1, longest.bit_length())), longest} - {0, 1}
     for count in sorted(lengths):
-        if broken := next((guard for guard in guards if not guard.subs(tokens.expr, count)), None):
+        if (broken := next((guard for guard in guards if not guard.subs(tokens.expr, count)), None)) is not None:
             condition = str(broken).replace(str(tokens.expr), "length")
             raise UnsupportedModelError(
                 f"Cannot compile this model: its code takes another path unless {condition}, which fails at a length "

@@ -146,7 +146,7 @@ class Runner:
     def _body(self, shape: Shape) -> None:
         counts, sources, positions, rows, picks, tiles = self._staging.fields(shape)
         step = Step(positions, rows, rows[: self._limits.max_batch_size], tiles, counts, self._page_table)
-        values = self._program.body(self._feed.index_select(0, sources)[None], positions[None], step, self.caches)
+        values = self._program.body(self._feed.take(sources)[None], positions[None], step, self.caches)
         axes = self._program.token_axes
         if not self._handed:
             sizes = (
@@ -155,7 +155,10 @@ class Runner:
             )
             self._handed = [x.new_zeros(size) for x, size in zip(values, sizes, strict=True)]
         for value, handed, axis in zip(values, self._handed, axes, strict=True):
-            torch.index_select(value, axis, picks, out=handed.narrow(axis, 0, len(picks)))
+            if shape.mixed:
+                torch.index_select(value, axis, picks, out=handed.narrow(axis, 0, len(picks)))
+            else:
+                handed.narrow(axis, 0, shape.tokens).copy_(value)
 
     def _head(self, lines: int, stages: Stages, edit: Edit | None = None) -> tuple[Tensor, Tensor | None]:
         values = [x.narrow(axis, 0, lines) for x, axis in zip(self._handed, self._program.token_axes, strict=True)]

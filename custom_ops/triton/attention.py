@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.step import TILE_TOKENS, Step
-from autodeploy.custom_ops.triton.decode import decode
+from autodeploy.custom_ops.triton.decode import MAX_CUT_SEQUENCES, MAX_PIECES, decode
 from autodeploy.custom_ops.triton.flash import Layout
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target, as_rows, cdiv, power_of_2
 from autodeploy.custom_ops.triton.prefill import append, prefill
 
-_MAX_SPLITS = 64
 _SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
 
 
@@ -47,19 +46,15 @@ def _block(size: int) -> int:
     return max(power_of_2(size), 16)
 
 
-def decode_blocks(pairs: int, layout: Layout, itemsize: int, target: Target) -> Blocks | None:
-    wanted = Blocks(16, 32, min(max(1, _block(layout.group) * layout.value_block * itemsize // 4096), 8), 3)
-    return wanted.within(target, layout.key_block, layout.value_block, itemsize, _block(layout.group))
+def decode_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
+    """A program of one warp needs no barriers, so it has only as many as its sums need for registers."""
+    warps = min(max(1, _block(layout.group) * layout.value_block * itemsize // 4096), 8)
+    return Blocks(16, 32, warps, 3).within(target, layout.key_block, layout.value_block, itemsize, _block(layout.group))
 
 
 def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
-    wanted = (
-        Blocks(32, 32, 4, 2)
-        if itemsize == 4
-        else Blocks(64, 64, 4, 2)
-        if layout.value_block <= 128
-        else Blocks(64, 32, 8, 2)
-    )
+    wanted = Blocks(64, 64, 4, 2) if layout.value_block <= 128 else Blocks(64, 32, 8, 2)
+    wanted = Blocks(32, 32, 4, 2) if itemsize == 4 else wanted
     return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
 
 
@@ -70,7 +65,9 @@ def _layout(q: Any, k: Any, v: Any, *fixed: Any) -> Layout:
 
 def unsupported(q: Any, k: Any, v: Any, target: Target) -> str | None:
     layout = _layout(q, k, v, *[0] * 9)
-    if decode_blocks(1, layout, q.dtype.itemsize, target) and prefill_blocks(layout, q.dtype.itemsize, target):
+    if layout.kv_heads > (most := NUM_COUNTERS // MAX_CUT_SEQUENCES.value):
+        return f"there can be at most {most} KV heads, not {layout.kv_heads}"
+    if decode_blocks(layout, q.dtype.itemsize, target) and prefill_blocks(layout, q.dtype.itemsize, target):
         return None
     return f"{layout.group} heads of size {layout.key_size} in {q.dtype} do not fit in this GPU's shared memory"
 
@@ -114,40 +111,17 @@ def paged_attention(
         rest = (tiles, sinks, cos_table, sin_table, q_norm, q.stride(0), width)
         launch(prefill, grid, q, *shared, *rest, L=layout, **_options(blocks))
 
-    pairs, members = len(single_rows) * layout.kv_heads, power_of_2(layout.group)
-    blocks = decode_blocks(power_of_2(len(single_rows)) * layout.kv_heads, layout, q.element_size(), target)
+    blocks = decode_blocks(layout, q.element_size(), target)
     assert blocks is not None
-    sharing = min(sharing_programs(blocks, target), pairs * _MAX_SPLITS, NUM_COUNTERS)
-    partials = q.new_empty(sharing * members * (layout.value_block + 4), dtype=torch.float32)
+    singles, members = len(single_rows), power_of_2(layout.group)
+    cut, wanted = min(singles, MAX_CUT_SEQUENCES.value), cdiv(4 * target.multiprocessors, layout.kv_heads)
+    pieces = cut + min(max(wanted, 2 * cut), cut * MAX_PIECES.value)
+    programs = max(pieces, singles) * layout.kv_heads
+    partials = q.new_empty(programs * members * (layout.value_block + 4), dtype=torch.float32)
     rest = (sinks, cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
-    splitting = {"BG": members, "MAX_SPLITS": _MAX_SPLITS, "SPLIT_KEYS": split_keys(blocks)}
-    grid = (max(pairs, sharing),)
-    launch(
-        decode,
-        grid,
-        q,
-        k,
-        v,
-        *shared,
-        *rest,
-        partials,
-        launch.counters,
-        sharing,
-        L=layout,
-        **splitting,
-        **_options(blocks),
-    )
+    sharing = (partials, launch.counters, wanted)
+    launch(decode, (programs,), q, k, v, *shared, *rest, *sharing, L=layout, BG=members, **_options(blocks))
     return out
-
-
-def sharing_programs(blocks: Blocks, target: Target) -> int:
-    """How many programs the contexts are split among, when there are fewer contexts."""
-    return target.multiprocessors * 4
-
-
-def split_keys(blocks: Blocks) -> int:
-    """The fewest keys that are worth a program of their own."""
-    return blocks.keys
 
 
 def _options(blocks: Blocks) -> dict[str, int]:

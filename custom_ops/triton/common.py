@@ -14,7 +14,8 @@ from autodeploy.custom_ops.activation import Activation
 def wait_for_inputs(PDL: tl.constexpr) -> None:
     """With dependent launch, a program starts while the kernel before it still runs.
 
-    Until this call it may read only what that kernel does not write. It must not write or return before it.
+    Until this call it may read only what that kernel does not write. It must not write before it, and
+    at least one program must make it.
     """
     if PDL:
         gdc_wait()
@@ -29,6 +30,23 @@ def arrive_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
     if last:
         tl.store(counter, 0)
     return last
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, first: tl.tensor, end: tl.tensor, LINES: tl.constexpr) -> None:
+    """Ask for the 128-byte lines from element `first` of each (n, 1) pointer to be brought into L2. Only a hint."""
+    ahead = tl.minimum(first + tl.arange(0, LINES) * (1024 // starts.dtype.element_ty.primitive_bitwidth), end - 1)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [starts + ahead[None, :]], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def banded(tile: tl.tensor, token_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tensor:
+    """A tile's place. A band of token tiles goes through the weights together, to share them in L2."""
+    band, within = tile // (16 * column_tiles) * 16, tile % (16 * column_tiles)
+    height = tl.minimum(token_tiles - band, 16)
+    return band + within % height, within // height
 
 
 @triton.jit

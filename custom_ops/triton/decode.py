@@ -1,17 +1,47 @@
 """Attention for sequences with one new token, with its norm, rotation and cache append.
 
-A program takes one KV head, with that head's query heads as the rows of its tile. When there are too few of those to
-fill the GPU, several programs share a context, and the last to finish combines their results.
+A program takes one KV head, with that head's query heads as the rows of its tile. Unless sequences are many, contexts
+are cut into pieces of about equal length, each for a program of its own, and the last to finish combines the results.
 """
 
 import triton
 import triton.language as tl
 
-from autodeploy.custom_ops.triton.common import arrive_last, wait_for_inputs
-from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots, to_exponent
+from autodeploy.custom_ops.triton.common import arrive_last, prefetch, wait_for_inputs
+from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots, store_slots, to_exponent
+
+MAX_CUT_SEQUENCES = tl.constexpr(256)
+MAX_PIECES = tl.constexpr(64)
+_PIECE_KEYS = tl.constexpr(384)  # longer pieces leave a few programs running alone at the end
 
 
-@triton.jit(do_not_specialize=["table_width", "num_sharing"], do_not_specialize_on_alignment=["table"])
+@triton.jit
+def _visible(positions: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """How many cached keys a new token sees."""
+    return tl.minimum(positions, L.window - 1) if L.window > 0 else positions
+
+
+@triton.jit
+def _find_piece(
+    positions: tl.tensor, count: tl.tensor, wanted: tl.tensor, L: tl.constexpr, BT: tl.constexpr
+) -> tl.tensor:
+    """This program's token, its first piece's index among all, and its number of pieces. Every program plans alike."""
+    index, room = tl.program_id(0) // L.kv_heads, tl.num_programs(0) // L.kv_heads
+    token, first, pieces = index, index, tl.full((), 1, tl.int32)
+    if count <= MAX_CUT_SEQUENCES:
+        each = tl.arange(0, MAX_CUT_SEQUENCES)
+        lengths = _visible(tl.load(positions + each, each < count, 0), L)
+        total = tl.sum(lengths)
+        size = tl.maximum(tl.minimum(total // wanted, _PIECE_KEYS), total // (room - count) + 1)
+        size = tl.cdiv(size, BT).to(tl.int32) * BT
+        shares = tl.minimum(tl.maximum((lengths.to(tl.int32) + size // 2) // size, 1), MAX_PIECES)
+        earlier = tl.cumsum(shares, 0) <= index
+        token, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, shares, 0))
+        pieces = tl.sum(tl.where(each == token, shares, 0))
+    return token, first, pieces
+
+
+@triton.jit(do_not_specialize=["table_width", "wanted_pieces"], do_not_specialize_on_alignment=["table"])
 def decode(
     q: tl.tensor,
     k: tl.tensor,
@@ -34,29 +64,33 @@ def decode(
     table_width: int,
     partials: tl.tensor,
     counters: tl.tensor,
-    num_sharing: int,
+    wanted_pieces: int,
     L: tl.constexpr,
     BQ: tl.constexpr,
     BG: tl.constexpr,
     BT: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    SPLIT_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # The step's own tensors were written before any kernel of the step began.
-    pairs = tl.load(counts).to(tl.int32) * L.kv_heads
-    pair, split = tl.program_id(0) % tl.maximum(pairs, 1), tl.program_id(0) // tl.maximum(pairs, 1)
-    token, head = (pair // L.kv_heads).to(tl.int64), pair % L.kv_heads
+    count, head = tl.load(counts).to(tl.int32), tl.program_id(0) % L.kv_heads
+    token, first_piece, splits = _find_piece(positions, count, wanted_pieces, L, BT)
+    if token >= count:
+        if tl.program_id(0) == 0:
+            wait_for_inputs(PDL)
+        return
+    token, split = token.to(tl.int64), tl.program_id(0) // L.kv_heads - first_piece
     position = tl.load(positions + token).to(tl.int32)
     table += tl.load(rows + token) * table_width
-    oldest = tl.maximum(position - L.window + 1, 0) if L.window > 0 else 0
-    most = tl.minimum(tl.maximum(num_sharing // tl.maximum(pairs, 1), 1), MAX_SPLITS)
-    span = tl.maximum(tl.cdiv(position - oldest, most * BT) * BT, SPLIT_KEYS)
-    splits = tl.maximum(tl.cdiv(position - oldest, span), 1)
+    span = tl.cdiv(_visible(position, L), splits * BT) * BT
+    start = position - _visible(position, L) + split * span
+    end = tl.minimum(start + span, position)
     own_page = tl.load(table + position // L.page_size)
+    if PDL:
+        soon = tl.minimum(start + tl.arange(0, BT), position)[:, None]
+        soon_keys, soon_values = slots(keys, values, tl.load(table + soon // L.page_size), head, soon, L)
+        prefetch(soon_keys, 0, L.key_size, (L.key_block + 63) // 64)
+        prefetch(soon_values, 0, L.value_size, (L.value_block + 63) // 64)
     wait_for_inputs(PDL)
-    if (pairs == 0) | (split >= splits):
-        return
 
     member, one = tl.arange(0, BQ), tl.zeros((1, 1), tl.int32)
     heads, e = head * L.group + tl.minimum(member, L.group - 1), tl.arange(0, L.value_block)[None, :]
@@ -65,14 +99,11 @@ def decode(
     value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
 
     # The first program counts the new token from its registers, and no program reads its slot.
-    key_slot, value_slot = slots(keys, values, own_page + one, head, position % L.page_size + one, L)
-    tl.store(key_slot, key, (split == 0) & (tl.arange(0, L.key_block)[None, :] < L.key_size))
-    tl.store(value_slot, value, (split == 0) & (e < L.value_size))
+    key_slot, value_slot = slots(keys, values, own_page + one, head, position + one, L)
+    store_slots(key_slot, value_slot, key, value, split == 0, L)
     top = tl.where(split == 0, to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), L), NO_SCORE)
     total = tl.where(split == 0, tl.full((BQ,), 1.0, tl.float32), 0.0)
     result = total[:, None] * value.to(tl.float32)
-    start = oldest + split * span
-    end = tl.minimum(start + span, position)
     top, total, result = attend(
         query, top, total, result, keys, values, table, head, start, end, position + one, L, BT, True
     )
@@ -83,12 +114,12 @@ def decode(
         tl.store(out + heads[:, None] * L.value_size + e, result, (member < L.group)[:, None] & (e < L.value_size))
     else:
         WIDTH: tl.constexpr = L.value_block + 4  # a head's sums, its top score and its total, on a 16-byte boundary
-        partials += pair * most * (BG * WIDTH)
+        partials += (first_piece * L.kv_heads + head * splits) * (BG * WIDTH)
         mine, real = partials + (split * BG + member) * WIDTH, member < BG
         tl.store(mine[:, None] + e, result, real[:, None])
         tl.store(mine + L.value_block, top, real)
         tl.store(mine + L.value_block + 1, total, real)
-        if arrive_last(counters + pair, splits):
+        if arrive_last(counters + token * L.kv_heads + head, splits):
             _combine(partials, splits, out, sinks, head, L, BG, WIDTH)
 
 

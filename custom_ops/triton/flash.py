@@ -66,13 +66,23 @@ def load_heads(
 
 @triton.jit
 def slots(
-    keys: tl.tensor, values: tl.tensor, pages: tl.tensor, head: tl.tensor, offsets: tl.tensor, L: tl.constexpr
+    keys: tl.tensor, values: tl.tensor, pages: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to whole keys and values, for (n, 1) pages and offsets within them."""
-    pages, within = pages.to(tl.int64), head * L.page_size + offsets
-    keys += pages * L.key_page_stride + within * L.key_size + tl.arange(0, L.key_block)[None, :]
-    values += pages * L.value_page_stride + within * L.value_size + tl.arange(0, L.value_block)[None, :]
-    return keys, values
+    """Where keys and values start, for (n, 1) pages and positions."""
+    pages, within = pages.to(tl.int64), head * L.page_size + positions % L.page_size
+    return (
+        keys + pages * L.key_page_stride + within * L.key_size,
+        values + pages * L.value_page_stride + within * L.value_size,
+    )
+
+
+@triton.jit
+def store_slots(
+    key_slots: tl.tensor, value_slots: tl.tensor, key: tl.tensor, value: tl.tensor, real: tl.tensor, L: tl.constexpr
+) -> None:
+    d, e = tl.arange(0, L.key_block)[None, :], tl.arange(0, L.value_block)[None, :]
+    tl.store(key_slots + d, key, real & (d < L.key_size))
+    tl.store(value_slots + e, value, real & (e < L.value_size))
 
 
 @triton.jit
@@ -106,17 +116,12 @@ def attend(
 
     Unless `MASKED`, they are whole blocks that every query sees. Otherwise each query is at its position `latest`.
     """
-    key_inside = tl.arange(0, L.key_block)[None, :] < L.key_size
-    value_inside = tl.arange(0, L.value_block)[None, :] < L.value_size
+    d, e = tl.arange(0, L.key_block)[None, :], tl.arange(0, L.value_block)[None, :]
     for first in range(start, end, BT):
         t = first + tl.arange(0, BT)
         held = tl.minimum(t, end - 1) if MASKED else t
-        if L.window == 0 and L.page_size % BT == 0:  # `start` is then a multiple of BT, so the block lies in one page
-            pages, held = tl.load(table + first // L.page_size), first % L.page_size + (held - first)
-        else:
-            pages, held = tl.load(table + held // L.page_size)[:, None], held % L.page_size
-        k, v = slots(keys, values, pages, head, held[:, None], L)
-        k = tl.load(k) if L.key_size == L.key_block else tl.load(k, key_inside, 0.0)
+        k, v = slots(keys, values, tl.load(table + held // L.page_size)[:, None], head, held[:, None], L)
+        k = tl.load(k + d) if L.key_size == L.key_block else tl.load(k + d, d < L.key_size, 0.0)
         scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), L.scale * LOG2_E
         if L.softcap > 0 or L.scale <= 0:
             scores, factor = to_exponent(scores, L), 1.0
@@ -128,7 +133,7 @@ def attend(
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
-        v = tl.load(v) if L.value_size == L.value_block else tl.load(v, value_inside, 0.0)
+        v = tl.load(v + e) if L.value_size == L.value_block else tl.load(v + e, e < L.value_size, 0.0)
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
     return top, total, out
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-NUM_COUNTERS = 4096
+NUM_COUNTERS = 2**16
 
 
 @dataclass(frozen=True)

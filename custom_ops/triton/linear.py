@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.activation import Activation
+from autodeploy.custom_ops.triton.gated import gated, suits_gated
 from autodeploy.custom_ops.triton.gemv import gemv
 from autodeploy.custom_ops.triton.launcher import Launcher
 from autodeploy.custom_ops.triton.matmul import matmul
@@ -35,7 +36,10 @@ def fused_linear(
     tiling = dense_tiling(len(x), outputs, inputs, bool(activation), launch.target)
     if norm_eps is not None:
         x = rms_norm(launch, x, norm_weight, norm_eps)
-    if tiling is not None:
+    plain_gate = width < outputs and bias is None and residual is None
+    if activation and plain_gate and suits_gated(x, width, launch.target):
+        out = gated(launch, x.contiguous(), weight, activation)
+    elif tiling is not None:
         out, tiling = x.new_empty((len(x), width)), tiling.within(launch.target, x.element_size())
         matmul(launch, tiling, out, x.contiguous(), weight, bias, activation, residual)
     elif residual is not None and bias is None and not activation:

@@ -7,11 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, arrive_last, wait_for_inputs
+from autodeploy.custom_ops.triton.common import (
+    activation_constants,
+    apply_activation,
+    arrive_last,
+    banded,
+    prefetch,
+    wait_for_inputs,
+)
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, cdiv, power_of_2
 from autodeploy.custom_ops.triton.tiling import Tiling
-
-_BAND = tl.constexpr(8)  # token tiles that go through the weights together, to share them in L2
 
 
 class Groups(NamedTuple):
@@ -19,11 +24,6 @@ class Groups(NamedTuple):
 
     pairs: Tensor  # (experts, all pairs) int32, filled from the left
     counts: Tensor  # (experts,) int32
-
-
-@triton.jit
-def _prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -61,9 +61,7 @@ def _matmul(
     PARTS: tl.constexpr = 2 if GATED else 1
     tile, column_tiles = tl.program_id(0), tl.cdiv(N * PARTS, BN)
     if pairs is None:
-        band = tile // (_BAND * column_tiles) * _BAND
-        height, within = tl.minimum(tl.cdiv(M, BM) - band, _BAND), tile % (_BAND * column_tiles)
-        tile_m, tile_n = band + within % height, within // height
+        tile_m, tile_n = banded(tile, tl.cdiv(M, BM), column_tiles)
     else:
         tile_m, tile_n = tile // column_tiles, tile % column_tiles
     lane = tile_n * BN + tl.arange(0, BN)
@@ -71,8 +69,7 @@ def _matmul(
     span = tl.cdiv(K, BK * SPLITS) * BK
     first = tl.program_id(1) * span
     if PDL and PREFETCH > 0:
-        ahead = tl.minimum(first + tl.arange(0, PREFETCH) * (1024 // weight.dtype.element_ty.primitive_bitwidth), K - 1)
-        _prefetch(weight + row[:, None] * K + ahead[None, :])
+        prefetch(weight + row[:, None] * K, first, K, PREFETCH)
     wait_for_inputs(PDL)
 
     if pairs is None:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from autodeploy.custom_ops.step import SCRATCH_ROW
 from autodeploy.custom_ops.triton.common import wait_for_inputs
-from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots
+from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots, store_slots
 
 _SCRATCH_ROW = tl.constexpr(SCRATCH_ROW)
 
@@ -47,9 +47,8 @@ def append(
     else:
         key = load_heads(k + token * k_stride + head * L.key_size, position, k_norm, cos, sin, L)
         value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
-        key_slot, value_slot = slots(keys, values, page, head, position % L.page_size, L)
-        tl.store(key_slot, key, real & (tl.arange(0, L.key_block)[None, :] < L.key_size))
-        tl.store(value_slot, value, real & (e < L.value_size))
+        key_slot, value_slot = slots(keys, values, page, head, position, L)
+        store_slots(key_slot, value_slot, key, value, real, L)
 
 
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["table"])

@@ -17,6 +17,7 @@ class Tiling(NamedTuple):
     prefetch: int = 0
     """128-byte lines of each row that are fetched while the kernel before still runs."""
     swap: bool = False
+    """Make the weight the left operand, whose 64 rows let Hopper use its wide instructions for few tokens."""
 
     def within(self, target: Target, itemsize: int) -> "Tiling":
         """Shrunk until its stages fit in shared memory. Tensor cores take 16 bits; float32 needs smaller tiles."""
@@ -35,19 +36,19 @@ def dense_tiling(tokens: int, outputs: int, inputs: int, activated: bool, target
     """None where cuBLAS is faster. Few tokens are bound by reading the weight, so every multiprocessor needs a part."""
     tokens = max(power_of_2(tokens), 16)
     if tokens > 64:
-        if activated and tokens == 128 and outputs >= 96 * target.multiprocessors:
-            return Tiling(128, 128, 64, 8, 6, prefetch=8)
-        return Tiling(128, 256, 64, 8, 4) if activated and tokens >= 2048 and inputs <= 1024 else None
+        wide = activated and tokens == 128 and outputs >= 96 * target.multiprocessors
+        return Tiling(128, 128, 64, 8, 6, prefetch=8) if wide else None
 
-    rows = 64 if outputs >= 40 * target.multiprocessors else 32
+    swap = tokens <= 32 and outputs > 1024 and target.capability == 90
+    rows = 64 if swap or outputs >= 40 * target.multiprocessors else 32
     tiles, splits = cdiv(outputs, rows), 1
-    while tiles * splits * 2 <= target.multiprocessors and inputs >= splits * 1024:
+    while tiles * splits * 2 <= target.multiprocessors and inputs >= max(splits * 1024, outputs):
         splits *= 2
-    if tokens == 16:
-        return Tiling(16, rows, 256, 4, 3 if rows == 64 else 4, splits, 8)
-    if rows == 32:
-        return Tiling(64, 32, 128, 4, 5, splits, 8)
-    return Tiling(64, 64, 128, 4, 6 if tiles <= target.multiprocessors else 3, 1, 8)
+    alone = tiles * splits <= target.multiprocessors  # then a program may fill its multiprocessor with stages
+    if swap:
+        return Tiling(tokens, 64, 128, 4, 8 if alone else 4, splits, 8, swap)
+    stages = (6 if alone else 3) if rows == 64 else 8 if inputs >= 4096 and alone else 5
+    return Tiling(16 if tokens == 16 else 64, rows, 128, 4, stages, splits, 8)
 
 
 def grouped_tiling(pairs: int, experts: int) -> Tiling:

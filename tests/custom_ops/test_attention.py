@@ -7,7 +7,7 @@ from support.kernels import A10, DEVICE, DTYPES, TARGETS, assert_close, paged_ca
 
 STEPS = {
     "decode": [(0, 1), (5, 1), (70, 1)],
-    "split": [(700, 1)],
+    "split": [(700, 1), (40, 1)],
     "mixed": [(300, 1), (9, 1), (0, 7), (75, 140)],
 }
 
@@ -44,6 +44,10 @@ def test_kernels_equal_the_reference(dtype, step, form):
     check(paged_case(STEPS[step], dtype, padding=step != "split", **sizes), dtype, **options)
 
 
+def test_too_many_sequences_to_cut():
+    check(paged_case([(2, 1)] * 257, torch.float32, heads=1, kv_heads=1), torch.float32)
+
+
 def test_more_tiles_than_programs():
     check(paged_case([(3, 2)] * 20, torch.float32, heads=1, kv_heads=1), torch.float32)
 
@@ -60,7 +64,8 @@ def test_the_reference_equals_attention_over_the_whole_sequence(window):
     ("heads", "kv_heads", "size"), [(32, 8, 128), (32, 4, 64), (8, 4, 256), (71, 1, 64), (32, 32, 80)]
 )
 def test_real_sizes(heads, kv_heads, size):
-    for sequences in ([(9000, 1)], [(200, 1)] * 300, [(3000, 1), (0, 700), (1000, 300)]):
+    ragged = [(37 * index % 1500, 1) for index in range(250)]
+    for sequences in ([(9000, 1)], [(200, 1)] * 300, ragged, [(3000, 1), (0, 700), (1000, 300)]):
         args = paged_case(sequences, torch.bfloat16, heads, kv_heads, size, page_size=16, padding=3)
         check(args, torch.bfloat16, **rotary_tables(9001, size, torch.bfloat16))
 

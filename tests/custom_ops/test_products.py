@@ -48,6 +48,19 @@ def test_fused_linear(dtype, tokens, form):
     check_kernel(ops.fused_linear, x, weight, **options[form])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 2, 16, 24, 64, 100, 200, 1000])
+@pytest.mark.parametrize(("outputs", "inputs"), [(16400, 2056), (2048, 8192), (1024, 3072)])
+def test_real_sizes(dtype, tokens, outputs, inputs):
+    x, weight = randn(tokens, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    check_kernel(
+        ops.fused_linear,
+        x,
+        weight,
+        **{"activation": "silu gated"} if outputs > inputs else {"residual": x[:, :outputs]},
+    )
+
+
 def test_a_live_residual_is_not_overwritten(dtype):
     residual = randn(300, 32, dtype=dtype)
     before = residual.clone()
@@ -55,7 +68,8 @@ def test_a_live_residual_is_not_overwritten(dtype):
     assert torch.equal(residual, before)
 
 
-def test_programs_that_share_a_tile_add_up(dtype):
+@pytest.mark.parametrize("swap", [False, True])
+def test_programs_that_share_a_tile_add_up(dtype, swap):
     args = (
         randn(20, 200, dtype=dtype),
         randn(100, 200, dtype=dtype, scale=0.07),
@@ -63,7 +77,7 @@ def test_programs_that_share_a_tile_add_up(dtype):
         "silu gated",
     )
     launch, out = Launcher(TARGETS[0], DEVICE), randn(20, 50, dtype=dtype)
-    matmul(launch, Tiling(16, 32, 32, 4, 2, splits=4, prefetch=2), out, *args)
+    matmul(launch, Tiling(16, 32, 32, 4, 2, splits=4, prefetch=2, swap=swap), out, *args)
     assert_close(out, ops.fused_linear(*widened(args)), dtype)
     assert not launch.counters.any()
 
