@@ -25,8 +25,6 @@ def find_model(model: str | PathLike[str], revision: str | None = None, *, weigh
             raise ModelLoadError(f"There is no folder {model}. Give a model's folder, or an id such as org/name.")
         with _explained(model, revision):
             folder = _download(model, revision, weights)
-    elif revision is not None:
-        raise ModelLoadError(f"{model} is a folder, and revision applies only to an id on the Hub. Leave it out.")
     if not (folder / "config.json").is_file():
         raise ModelLoadError(f"{model} has no config.json. Give a model in the format that transformers saves.")
     return folder

@@ -64,8 +64,3 @@ def test_weights_are_not_fetched_unless_wanted(hub):
     hub.online = False
     with pytest.raises(ModelLoadError, match="Cannot download some/model: offline"):
         find_model("some/model")
-
-
-def test_a_folder_has_no_revisions(llama_folder):
-    with pytest.raises(ModelLoadError, match="revision applies only to an id"):
-        find_model(llama_folder, "v2")
