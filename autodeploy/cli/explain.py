@@ -20,6 +20,9 @@ def explain(
     options: dict[str, Any],
 ) -> None:
     """Show what matched, the kernels chosen and the memory plan, without weights. Exits with 1 on a refusal."""
+    if html is not None and not html.parent.is_dir():  # before the wait
+        raise OptionError(f"Cannot write {html}: there is no folder {html.parent}.")
+
     from autodeploy import transforms
     from autodeploy.explain import explain as work_out
 

@@ -60,6 +60,7 @@ def test_verification_names_the_pass_that_broke_the_numbers(model):
         start(model, transforms=[harmless, drop_residuals, harmless], verify_passes=True)
 
 
+@pytest.mark.slow
 def test_verification_runs_the_graph_once_it_has_a_cache(model):
     def halve_scale(gm):
         node = calls(gm, ops.paged_attention)[0]

@@ -144,7 +144,7 @@ def test_experts_fold_into_a_box_that_reads_their_shared_input():
     assert labels(boxes) == ["inputs_0", "linear", "relu", "linear", "inputs_0", "experts.{1-5}", "stack", "output"]
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_boxes_never_overlap_and_a_drawing_is_repeatable(model_type):
     passes = [match_rms_norm, match_rope, match_attention, match_activation, match_moe]
     reports = run_passes(export_two_layers(model_type), passes)

@@ -12,10 +12,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STYLE = f"""
 .autodeploy {{font: 13px/1.45 system-ui,sans-serif; overflow-x: auto}}
 .autodeploy table {{border-collapse: collapse; table-layout: auto; margin: 0; font-size: inherit; color: inherit}}
-.autodeploy table tbody tr {{background: none}}
-.autodeploy table tr :is(td, th) {{text-align: left; vertical-align: top; padding: 3px 14px 3px 6px; max-width: none}}
-.autodeploy table tr :is(td, th) {{border-bottom: 1px solid {GREY}33}}
-.autodeploy table tbody tr.bad {{background: {RED}26}}
+.autodeploy table tbody tr {{background: none !important}}
+.autodeploy table tr :is(td, th) {{text-align: left !important; vertical-align: top !important}}
+.autodeploy table tr :is(td, th) {{padding: 3px 14px 3px 6px; max-width: none; border-bottom: 1px solid {GREY}33}}
+.autodeploy table tbody tr.bad {{background: {RED}26 !important}}
 .autodeploy summary {{cursor: pointer; display: list-item}}
 .autodeploy p {{margin: 6px 0; opacity: .75; max-width: 70em}}
 .autodeploy .code {{font: 12px/1.5 {MONOSPACE}; margin: 4px 0}}
