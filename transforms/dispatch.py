@@ -117,7 +117,8 @@ def find_wiring(root: Node, mixture: Mixture, network: Network) -> tuple[Wiring,
             reason = "it is not the weighted sum of each token's chosen experts"
             if _agrees(root, nodes, mixture, network, wiring := Wiring(x, weights, dense, base)):
                 _require_no_thresholds([node for node in nodes if node not in layers])
-                return wiring, nodes
+                shaped_by_them = [n for n in inputs_of(nodes) if _is_blank(n) and set(n.all_input_nodes) & set(nodes)]
+                return wiring, nodes + shaped_by_them
     raise Miss(reason)
 
 

@@ -108,4 +108,7 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         hidden = module._apply_gate(product(hidden_states, "gate_up_proj"))
     else:
         hidden = module.act_fn(product(hidden_states, "up_proj"))
-    return (product(hidden, "down_proj") * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    results = product(hidden, "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        results = module._apply_post_expert_norm(results.flatten(0, 1), top_k_index.flatten()).view_as(results)
+    return (results * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

@@ -100,7 +100,7 @@ def decode(
 
     # The first program counts the new token from its registers, and no program reads its slot.
     key_slot, value_slot = slots(keys, values, own_page + one, head, position + one, L)
-    store_slots(key_slot, value_slot, key, value, split == 0, L)
+    store_slots(key_slot, value_slot, key, value, split + one == 0, L)
     top = tl.where(split == 0, to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), L), NO_SCORE)
     total = tl.where(split == 0, tl.full((BQ,), 1.0, tl.float32), 0.0)
     result = total[:, None] * value.to(tl.float32)

@@ -43,6 +43,7 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         options["PDL"] = options["launch_pdl"] = self.target.dependent_launch
+        options["enable_fp_fusion"] = True
         if self._compiling is None:
             kernel[grid](*args, **options)
         else:
