@@ -53,6 +53,7 @@ class Subject:
         return dataclasses.replace(model, config=model.config | (overrides if isinstance(overrides, dict) else {}))
 
     def setups(self, model: Model, **fields: Any) -> dict[str, Setup]:
+        integer("--eos_id", fields.get("eos_id", -1), -1, model.vocab_size and model.vocab_size - 1)
         setups = {}
         for name in (find_backend(name).name for name in self.backends):
             options = options_for(name, self.options)

@@ -69,12 +69,12 @@ def _title(reports: Sequence[Report]) -> str:
 def _draw_throughput(axes: Any, series: dict[str, list[Report]]) -> None:
     for index, (name, reports) in enumerate(series.items()):
         colour = _COLOURS[index % len(_COLOURS)]
+        place = {"xytext": (-5, -11), "ha": "right"} if index % 2 else {"xytext": (5, 5)}
         xs = [report["performance"]["output_throughput_per_user_tok_s"] for report in reports]
         ys = [report["performance"]["system_output_throughput_tok_s"] for report in reports]
         axes.plot(xs, ys, "o-", color=colour, label=name)
         for x, y, report in zip(xs, ys, reports, strict=True):
-            offset = (5, -11 if index % 2 else 5)
-            axes.annotate(_short(load_of(report)), (x, y), offset, textcoords="offset points", color=colour, size=8)
+            axes.annotate(_short(load_of(report)), (x, y), textcoords="offset points", color=colour, size=8, **place)
     axes.update_datalim([(0, 0)])
     axes.margins(0.1)
     axes.set(xlabel="Output tokens/s per user", ylabel="Output tokens/s", xlim=(0, None), ylim=(0, None))

@@ -17,7 +17,7 @@ from autodeploy.bench.runs import Plan, Run
 
 Report = dict[str, Any]
 _MAX_CAUSES = 5
-_BUSY = 0.9
+_BUSY = 0.6  # an engine in the same process needs the interpreter too
 
 
 def build_report(plan: Plan, run: Run) -> Report:

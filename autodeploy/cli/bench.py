@@ -13,7 +13,8 @@ from autodeploy.errors import OptionError
 T = TypeVar("T")
 Many = list[str] | None
 Backends = Annotated[
-    Many, flag("backend", "autodeploy, transformers, vllm, openai or a plug-in. Several run side by side.")
+    Many,
+    flag("backend", "autodeploy, transformers, vllm, openai or a plug-in. Several run side by side.", metavar="NAME"),
 ]
 ReportPath = Annotated[Path | None, flag("report_json", "Write the report here.", rich_help_panel="Files")]
 
@@ -50,8 +51,8 @@ def _measure(
     api_key: Annotated[str | None, flag("api_key", "Its key.", envvar="AUTODEPLOY_BENCH_API_KEY")] = None,
     num_requests: Annotated[int, flag("num_requests", "How many to send. 0: all.")] = 0,
     warmup: Annotated[int, flag("warmup", "Requests to send first, untimed.", min=0)] = 2,
-    concurrency: Annotated[Many, flag("concurrency", "The most in flight. A list such as 1,8,64 sweeps.")] = None,
-    request_rate: Annotated[Many, flag("request_rate", "Poisson arrivals per second. A list sweeps.")] = None,
+    concurrency: Annotated[Many, flag("concurrency", "The most in flight. 1,8,64 sweeps.", metavar="N")] = None,
+    request_rate: Annotated[Many, flag("request_rate", "Poisson arrivals a second, or a list.", metavar="N")] = None,
     streaming: Annotated[bool, flag("streaming", "Stream, and report the times to and between tokens.")] = False,
     eos_id: Annotated[int, flag("eos_id", "A token that ends an output early. -1: none.", min=-1)] = -1,
     seed: Annotated[int | None, flag("seed", "For arrivals and a workload's ids. Default: a fresh one.")] = None,
