@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from autodeploy.compile.lowering import Kernels, TritonKernels, lower, require_support
+from autodeploy.compile.lowering import Kernels, TritonKernels, column_major_weights, lower, require_support
 from autodeploy.compile.model import CompiledModel
 from autodeploy.errors import NotEnoughMemoryError
 from autodeploy.options import Options
@@ -27,9 +27,10 @@ def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options,
     with _memory_errors(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernels = TritonKernels(device) if options.attn_backend == "triton" else Kernels()
         require_support(model, kernels)
-        _require_room(model, device)
+        require_room(model, device)
         with phases("Load the weights", model.weight_bytes) as advance:
-            weights = load_weights(model.recipes, checkpoint, model.constants, device, advance)
+            transposed = column_major_weights(model, kernels, device)
+            weights = load_weights(model.recipes, checkpoint, model.constants, device, advance, transposed)
         program = lower(model, weights, kernels, device, options.uses_compile)
         runner = Runner(program, limits)
         if device.type == "cuda" or options.uses_compile:
@@ -39,8 +40,8 @@ def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options,
 
         with phases("Allocate the cache"):
             paging = Paging(limits.page_size, model.cache_layout.windows, limits.max_num_tokens)
-            capacity = _pool_capacity(model, runner, paging, limits, options)
-            limits = dataclasses.replace(limits, max_seq_len=_fitting_length(paging, capacity, limits, options))
+            capacity = pool_capacity(model, runner, paging, limits, options)
+            limits = dataclasses.replace(limits, max_seq_len=fitting_length(paging, capacity, limits, options))
             runner.allocate(capacity + 1, limits.max_seq_len)
         if limits.max_seq_len < model.max_seq_len:
             phases.say(f"  max_seq_len is {limits.max_seq_len:,}, not {model.max_seq_len:,}: the cache holds no more.")
@@ -62,7 +63,7 @@ def _memory_errors() -> Iterator[None]:
         ) from None
 
 
-def _require_room(model: CompiledModel, device: torch.device) -> None:
+def require_room(model: CompiledModel, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     if model.weight_bytes > (free := free_bytes(device)):
@@ -73,7 +74,7 @@ def _require_room(model: CompiledModel, device: torch.device) -> None:
         )
 
 
-def _pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits: Limits, options: Options) -> int:
+def pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits: Limits, options: Options) -> int:
     """Pages, besides the scratch page."""
     cache, page_bytes = options.kv_cache_config, model.cache_layout.page_bytes(limits.page_size)
     groups, num_rows = len(paging.windows), limits.max_batch_size + 1
@@ -91,7 +92,7 @@ def _pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits:
     return min(most, available // page_bytes - 1)
 
 
-def _fitting_length(paging: Paging, capacity: int, limits: Limits, options: Options) -> int:
+def fitting_length(paging: Paging, capacity: int, limits: Limits, options: Options) -> int:
     length = longest_sequence(paging, capacity, limits.max_seq_len)
     if options.max_seq_len is not None and length < options.max_seq_len:
         raise NotEnoughMemoryError(

@@ -1,6 +1,8 @@
 """Attention over the paged cache, for a flat batch of many sequences."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,27 @@ from autodeploy.custom_ops.registry import REFERENCES, define_op
 from autodeploy.custom_ops.step import Step
 
 _MAX_ELEMENTS = 2**24  # of the scores or gathered keys that exist at one time
+
+
+class _Part(NamedTuple):
+    """Sequences of similar length, one to a line. Short lines repeat their last token, and their last key."""
+
+    tokens: Tensor  # (lines, queries)
+    slots: Tensor  # (lines, KV heads, keys): indices into the cache as a list of heads' vectors
+    visible: Tensor | None  # (lines, 1, queries, keys); None when all are
+
+
+class _Plan(NamedTuple):
+    new_slots: Tensor  # (tokens, KV heads)
+    parts: list[_Part]
+
+
+class PlannedStep(Step):
+    """A step that is used once, so that its layers can share the reference's index arithmetic."""
+
+    @functools.cached_property
+    def plans(self) -> dict[Any, _Plan]:
+        return {}
 
 
 @define_op(attention_fake, mutates=("k_cache", "v_cache"))
@@ -35,31 +58,51 @@ def paged_attention(
 ) -> Tensor:
     """Append `k` and `v` to the cache, then attend causally. Operands are (1, tokens, heads, size).
 
-    With `q_norm` and `k_norm`, each head is first RMS-normalised; with the (positions, width) tables, then rotated.
-    `step` is a `Step`, and `group` picks its page table. Cache slots that no live token owns may hold anything.
+    With `q_norm` and `k_norm`, each head is first RMS-normalised; with the (positions, width) tables, then
+    rotated. `step` is a `Step`, and `group` picks its page table. Slots that no live token owns may hold anything.
     """
-    positions, rows, _, tiles, counts, page_table = Step(*step)
-    q, k, v, table = q[0], k[0], v[0], page_table[group]
+    plans = step.plans if isinstance(step, PlannedStep) else {}
+    if (key := (group, window, q.shape[2], k_cache.shape)) not in plans:
+        plans[key] = _plan(Step(*step), *key)
+    q, k, v, plan = q[0], k[0], v[0], plans[key]
     if q_norm is not None:
         q, k = REFERENCES[rms_norm](q, q_norm, norm_eps), REFERENCES[rms_norm](k, k_norm, norm_eps)
     if cos_table is not None and sin_table is not None:
-        cos, sin = cos_table[positions, None], sin_table[positions, None]
-        q, k = REFERENCES[rope](q, cos, sin, interleaved), REFERENCES[rope](k, cos, sin, interleaved)
-
-    _, kv_heads, page_size, key_size = k_cache.shape
-    pages, offsets = table[rows, positions // page_size], positions % page_size
-    k_cache[pages, :, offsets], v_cache[pages, :, offsets] = k, v
+        cos, sin = (table.index_select(0, step[0]).unsqueeze(1) for table in (cos_table, sin_table))
+        both = REFERENCES[rope](torch.cat((q, k), 1), cos, sin, interleaved)
+        q, k = both.split((q.shape[1], k.shape[1]), 1)
+    _write(k_cache, plan.new_slots, k)
+    _write(v_cache, plan.new_slots, v)
 
     out = q.new_zeros((*q.shape[:2], v.shape[-1]))
-    num_singles, num_tiles = counts.tolist()
-    for tokens in _token_blocks(num_singles, tiles[:num_tiles]):
-        cost_per_key = max(tokens.shape[1] * q.shape[1], kv_heads * key_size)
-        for part in _similar_lengths(tokens, positions, _MAX_ELEMENTS // cost_per_key):
-            at = positions[part]
-            keys, values, key_positions = _gather(k_cache, v_cache, table, rows[part[:, :1]], at, window)
-            visible = visible_keys(at[:, None, :, None], key_positions[:, None, None, :], window)
-            out[part] = attend(q[part].transpose(1, 2), keys, values, scale, softcap, sinks, visible).transpose(1, 2)
+    for tokens, slots, visible in plan.parts:
+        keys, values = _read(k_cache, slots), _read(v_cache, slots)
+        out[tokens] = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible).transpose(1, 2)
     return out[None]
+
+
+def _plan(step: Step, group: int, window: int | None, heads: int, cache_shape: torch.Size) -> _Plan:
+    positions, rows, table, device = step.positions, step.rows, step.page_table[group], step.rows.device
+    _, kv_heads, page_size, key_size = cache_shape
+    head_starts = torch.arange(kv_heads, device=device)[:, None] * page_size
+
+    def slots(rows: Tensor, positions: Tensor) -> Tensor:
+        pages = table[rows, positions // page_size].long()
+        return (pages * (kv_heads * page_size) + positions % page_size)[:, None, :] + head_starts
+
+    parts, (num_singles, num_tiles) = [], step.counts.tolist()
+    for block in _token_blocks(num_singles, step.tiles[:num_tiles]):
+        cost_per_key = max(block.shape[1] * heads, kv_heads * key_size)
+        for tokens in _similar_lengths(block, positions, _MAX_ELEMENTS // cost_per_key):
+            at = positions[tokens]
+            last = at[:, -1:]
+            first = torch.zeros_like(last) if window is None else (at[:, :1] - window + 1).clamp(min=0)
+            keys = first + torch.arange(int((last - first).max()) + 1, device=device)
+            visible = visible_keys(at[:, None, :, None], keys[:, None, None, :], window)
+            parts.append(
+                _Part(tokens, slots(rows[tokens[:, :1]], keys.minimum(last)), None if visible.all() else visible)
+            )
+    return _Plan(slots(rows[:, None], positions[:, None])[:, :, 0], parts)
 
 
 def _token_blocks(num_singles: int, tiles: Tensor) -> list[Tensor]:
@@ -85,26 +128,19 @@ def _similar_lengths(tokens: Tensor, positions: Tensor, max_keys: int) -> list[T
     return batches
 
 
-def _gather(
-    k_cache: Tensor, v_cache: Tensor, table: Tensor, rows: Tensor, at: Tensor, window: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The keys and values that queries at positions `at` can see, as (lines, heads, keys, size), and their positions.
+def _by_page(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """For a layer that fills only part of each page of the pool."""
+    pages = cache.flatten(1, 2)
+    return pages, (slots // pages.shape[1], slots % pages.shape[1])
 
-    Lines are padded with copies of their last key, so no unwritten slot is read; padding lies past every query.
-    """
-    last = at[:, -1:]
-    first = torch.zeros_like(last) if window is None else (at[:, :1] - window + 1).clamp(min=0)
-    key_positions = first + torch.arange(int((last - first).max()) + 1, device=at.device)
-    held = key_positions.minimum(last)[:, None, :]
-    _, kv_heads, page_size, _ = k_cache.shape
-    pages = table[rows[:, :, None], held // page_size].long()
-    within = torch.arange(kv_heads, device=at.device)[:, None] * page_size + held % page_size
 
-    def read(cache: Tensor) -> Tensor:
-        size = cache.shape[-1]
-        if not cache.is_contiguous():
-            return cache.flatten(1, 2)[pages, within]
-        slots = pages * (kv_heads * page_size) + within
-        return cache.view(-1, size).index_select(0, slots.flatten()).view(*slots.shape, size)
+def _write(cache: Tensor, slots: Tensor, values: Tensor) -> None:
+    flat, index = (cache.view(-1, cache.shape[-1]), (slots,)) if cache.is_contiguous() else _by_page(cache, slots)
+    flat.index_put_(index, values)
 
-    return read(k_cache), read(v_cache), key_positions
+
+def _read(cache: Tensor, slots: Tensor) -> Tensor:
+    if cache.is_contiguous():
+        return torch.nn.functional.embedding(slots, cache.view(-1, cache.shape[-1]))
+    pages, index = _by_page(cache, slots)
+    return pages[index]

@@ -40,12 +40,15 @@ class Island:
         if self._warm:
             return self._compiled(*inputs)
         self._warm = True
-        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # or one token would compile again
+        config: Any = torch.fx.experimental._config
+        with config.patch(backed_size_oblivious=True):  # or one token would compile again
             return self._compiled(*inputs)
 
 
 def _computes(node: Node) -> bool:
-    return hasattr(node.target, "is_view") and "spec" in node.meta and (not node.target.is_view or node.target is _CAST)
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target is torch.ops.aten.sym_size.int:
+        return False
+    return not node.target.is_view or node.target is _CAST
 
 
 def find_islands(graph: Graph, has_kernel: Callable[[Node], bool]) -> Iterator[list[Node]]:

@@ -62,6 +62,16 @@ def has_kernel(node: Node) -> bool:
     return node.target in ops.REFERENCES and node.target is not ops.rope
 
 
+def column_major_weights(model: CompiledModel, kernels: Kernels, device: torch.device) -> set[str]:
+    """With few tokens, a CPU's float32 product is up to twice as fast when the outputs are the weight's inner axis."""
+    if device.type != "cpu" or isinstance(kernels, TritonKernels):
+        return set()
+    matrices = {_LINEAR: (1,), ops.fused_linear: (1,), ops.expert_linear: (2,), ops.moe: (3, 4)}
+    products = (node for node in (*model.body.nodes, *model.head.nodes) if has_kernel(node))
+    weights = (node.args[index] for node in products for index in matrices.get(node.target, ()))
+    return {str(x.target) for x in weights if x.op == "get_attr" and x.meta["spec"].dtype == torch.float32}
+
+
 def require_support(model: CompiledModel, kernels: Kernels) -> None:
     for node in (*model.body.nodes, *model.head.nodes):
         if has_kernel(node) and (reason := kernels.refusal(node)):

@@ -48,16 +48,16 @@ def plan_passes(transforms: Any, max_seq_len: int) -> list[functools.partial[Any
     planned["tabulate_positions"].keywords["max_seq_len"] = max_seq_len
     order, switched_off = list(planned), set()
     for name, setting in _by_name(transforms):
-        options = (
+        given = (
             {"function": setting}
             if callable(setting)
             else {"enabled": setting}
             if isinstance(setting, bool)
             else setting
         )
-        if not isinstance(options, Mapping):
+        if not isinstance(given, Mapping):
             raise OptionError(f"transforms[{name!r}] must be True, False, a function or a dict, not {setting!r}.")
-        options = dict(options)
+        options: dict[str, Any] = dict(given)
         function, after, enabled = (
             options.pop("function", None),
             options.pop("after", None),

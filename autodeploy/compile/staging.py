@@ -121,7 +121,7 @@ class _Weights:
             return Constant(tuple(tensor.shape), tensor.dtype, name)
         call, item = node.args if node.target is operator.getitem else (node, None)
         assert isinstance(call, Node) and isinstance(item, int | None)
-        return derive(val(node), call.target, *map_arg((call.args, call.kwargs), self._recipe), item)
+        return derive(val(node), call.target, *map_arg((call.args, call.kwargs), self._recipe), item)  # type: ignore[arg-type]
 
 
 def _extract(inputs: Sequence[Node], nodes: Sequence[Node], result: Any, weights: _Weights) -> Graph:

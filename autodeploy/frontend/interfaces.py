@@ -28,7 +28,8 @@ def tracing(model: Any) -> Iterator[list[tuple[Tensor, Predicate]]]:
     AttentionMaskInterface.register(NAME, _mask)
     ExpertsInterface.register(NAME, _experts)
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+        config: Any = getattr(module, "config", None)
+        if hasattr(config, "_attn_implementation"):
             config._attn_implementation = NAME if type(model)._can_set_attn_implementation() else "eager"
             config._experts_implementation = NAME
     token = _masks.set([])

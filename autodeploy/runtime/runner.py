@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.step import Step
+from autodeploy.custom_ops.paged import PlannedStep
 from autodeploy.runtime.config import Limits, Program
 from autodeploy.runtime.graphs import Graphs, token_counts
 from autodeploy.runtime.sampler import PLAIN, Sampler, Stages
@@ -145,7 +145,7 @@ class Runner:
 
     def _body(self, shape: Shape) -> None:
         counts, sources, positions, rows, picks, tiles = self._staging.fields(shape)
-        step = Step(positions, rows, rows[: self._limits.max_batch_size], tiles, counts, self._page_table)
+        step = PlannedStep(positions, rows, rows[: self._limits.max_batch_size], tiles, counts, self._page_table)
         values = self._program.body(self._feed.take(sources)[None], positions[None], step, self.caches)
         axes = self._program.token_axes
         if not self._handed:

@@ -44,6 +44,7 @@ class Staging:
         # Two, because the previous step's copy may not have run yet. The one before that has.
         self._hosts = [torch.zeros(size, dtype=torch.int64, pin_memory=device.type == "cuda") for _ in range(2)]
         self._turn = 0
+        self._copy = (self._device, self._hosts[0])
         self._views: dict[tuple[int, Shape, int], Any] = {}
 
     def _bounds(self, shape: Shape) -> list[tuple[int, int]]:

@@ -1,6 +1,6 @@
 """Follows recipes. Each checkpoint tensor is copied straight into its place in the final one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,10 +21,12 @@ def load_weights(
     constants: Mapping[str, Tensor],
     device: torch.device,
     on_bytes: Callable[[int], None] = lambda count: None,
+    column_major: Collection[str] = (),
 ) -> dict[str, Tensor]:
-    """A fresh contiguous tensor for each recipe. Equal recipes share one."""
+    """A fresh tensor for each recipe: contiguous, or its transpose if named in `column_major`. Equal ones share."""
     cook = _Cook(checkpoint, constants, device)
-    tensors = {recipe: torch.empty(recipe.shape, dtype=recipe.dtype, device=device) for recipe in recipes.values()}
+    transposed = {recipes[name] for name in column_major}
+    tensors = {recipe: _empty(recipe, device, recipe in transposed) for recipe in dict.fromkeys(recipes.values())}
     pieces = [piece for recipe, tensor in tensors.items() for piece in _pieces(tensor, recipe)]
     pool = ThreadPoolExecutor(_GPU_READERS if device.type == "cuda" else 1, "autodeploy-load")
     try:
@@ -37,12 +39,18 @@ def load_weights(
     return {name: tensors[recipe] for name, recipe in recipes.items()}
 
 
+def _empty(recipe: Recipe, device: torch.device, transposed: bool) -> Tensor:
+    if not transposed:
+        return torch.empty(recipe.shape, dtype=recipe.dtype, device=device)
+    return torch.empty((*recipe.shape[:-2], *recipe.shape[:-3:-1]), dtype=recipe.dtype, device=device).mT
+
+
 def _pieces(out: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:
     """Undo joins and permutes on the destination, so that they need no temporary."""
     if not isinstance(recipe, Derived) or recipe.kwargs or recipe.dtype != out.dtype:
         yield out, recipe
     elif recipe.op in (aten.cat.default, aten.stack.default):
-        parts, axis = (*recipe.args, 0)[:2]
+        parts, axis = recipe.args[0], recipe.args[1] if len(recipe.args) > 1 else 0
         places = (
             out.unbind(axis) if recipe.op is aten.stack.default else out.split([p.shape[axis] for p in parts], axis)
         )

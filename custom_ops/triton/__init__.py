@@ -39,6 +39,9 @@ def unsupported(op: Any, args: dict[str, Any], target: Target) -> str | None:
         return attention.unsupported(args["q"], args["k"], args["v"], target)
     if (op in (ops.rms_norm, ops.add_rms_norm) or args.get("norm_eps")) and first.shape[-1] > _MAX_ROW:
         return f"a norm can span at most {_MAX_ROW} features, not {first.shape[-1]}"
-    if op in (ops.moe, ops.expert_linear) and (count := args.get("up", args.get("weight")).shape[0]) > _MAX_EXPERTS:
+    if (
+        op in (ops.moe, ops.expert_linear)
+        and (count := args["up" if op is ops.moe else "weight"].shape[0]) > _MAX_EXPERTS
+    ):
         return f"there can be at most {_MAX_EXPERTS} experts, not {count}"
     return None

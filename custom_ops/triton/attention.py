@@ -102,7 +102,7 @@ def paged_attention(
 
     if len(tiles):
         heads = min(power_of_2(layout.kv_heads), max(1, 1024 // layout.key_block))
-        rest = (cos_table, sin_table, k_norm, k.stride(0), v.stride(0), width)
+        rest: tuple[Any, ...] = (cos_table, sin_table, k_norm, k.stride(0), v.stride(0), width)
         launch(append, (tokens, cdiv(layout.kv_heads, heads)), k, v, *shared, *rest, L=layout, BH=heads, num_warps=2)
         blocks = prefill_blocks(layout, q.element_size(), target)
         assert blocks is not None

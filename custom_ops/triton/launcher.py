@@ -26,7 +26,7 @@ class Target:
     def of(device: torch.device) -> "Target":
         if device.type != "cuda":
             return Target(80, 101376, 4)  # Triton's interpreter
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         return Target(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
 
     @property
@@ -52,7 +52,8 @@ class Launcher:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Inside, kernels are compiled in parallel and not run, so their outputs hold anything."""
-        self._compiling = kernels = []
+        kernels: list[Any] = []
+        self._compiling = kernels
         try:
             with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "autodeploy-compile") as pool:
                 with triton.AsyncCompileMode(pool, ignore_errors=True):  # the real launch raises them again
