@@ -313,6 +313,20 @@ def test_padding_touches_only_the_scratch_page(llama_folder, monkeypatch):
     assert strays == [set()] * 12
 
 
+def test_nan_from_the_model_fails_one_request_and_its_pages_serve_the_next(llm, llama_folder):
+    model = AutoModelForCausalLM.from_pretrained(llama_folder)
+    model.model.embed_tokens.weight.data[7] = torch.nan
+    expected = llm.generate("the cat", exactly(6, logit_bias={7: -100})).outputs
+    spoiled = [([3] * 40 + [7], {}), ([3, 7, 4], {"prompt_logprobs": 0}), ([3], {"logit_bias": {7: 100}, "n": 2})]
+    with start(model, cuda_graph_config={}, kv_cache_config={"max_tokens": 64}) as engine:
+        for prompt, settings in spoiled * 2:
+            bad = engine.generate_async(prompt, exactly(6, **settings))
+            assert engine.generate("the cat", exactly(6, logit_bias={7: -100})).outputs == expected
+            with pytest.raises(EngineError, match="NaN or infinite"):
+                bad.result(PATIENCE_S)
+        eventually(lambda: engine.stats().pages_in_use == 0)
+
+
 def test_engines_with_different_limits_share_a_process(llm, llama_folder):
     model = AutoModelForCausalLM.from_pretrained(llama_folder)
     narrow = start(llama_folder, max_batch_size=1, max_num_tokens=1, cuda_graph_config={})

@@ -45,11 +45,10 @@ class Adjustments:
         generated, counts = np.unique(np.array(sequence.completion.tokens, np.int64), return_counts=True)
         marks[request.prompt[request.prompt < width]] = 1
         marks[generated] = np.minimum(2 * counts, _MAX_MARK)
-        penalties = np.float32(
-            [params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0]
-        )
+        factors = (params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0)
+        penalties = np.array(factors, np.float32)
         for destination, values in ((self._edits, table), (self._marks, marks), (self._penalties, penalties)):
-            destination[row] = upload(np.asarray(values), self._device)
+            destination[row] = upload(values, self._device)
 
     def apply(self, logits: Tensor, draws: Tensor) -> Tensor:
         """Adjusted float32 logits. The repetition penalty counts the prompt, and the other two do not."""

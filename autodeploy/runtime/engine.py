@@ -83,9 +83,11 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, pool, times = self._scheduler, self._scheduler.tables.pool, self._times.copy() or [(0.0, 0.0)]
         step_ms, host_ms = (1000 * sum(column) / len(times) for column in zip(*times, strict=True))
-        occupancy = (len(scheduler.sequences), scheduler.num_waiting, pool.capacity - pool.available, pool.capacity)
+        occupancy = (len(scheduler.sequences), scheduler.num_waiting, pool.capacity - pool.available)
+        if self._failure is not None:  # the scheduler stays as it was when the engine ended
+            occupancy = (0, 0, 0)
         tokens = (scheduler.prompt_tokens, scheduler.prefix_hit_tokens, self._delivery.generated_tokens)
-        return Stats(*occupancy, *tokens, scheduler.preemptions, self._steps, step_ms, host_ms)
+        return Stats(*occupancy, pool.capacity, *tokens, scheduler.preemptions, self._steps, step_ms, host_ms)
 
     @property
     def ended_cleanly(self) -> bool:

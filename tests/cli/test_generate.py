@@ -173,6 +173,7 @@ def test_bad_options(llama_folder, tmp_path, capsys):
     assert run(llama_folder, "--max-token=3") == 2 and "No such option" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_process_prints_one_message_and_no_traceback(tmp_path):
     command = [sys.executable, "-m", "autodeploy", tmp_path]
     process = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE_S)

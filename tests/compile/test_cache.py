@@ -95,6 +95,7 @@ def test_options_that_shape_the_graph_do_not_use_the_entry(cached, llama_folder,
     assert compiles(llama_folder, **options)
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cached, llama_folder, monkeypatch, caplog):
     monkeypatch.setenv("AUTODEPLOY_CACHE", str(cached / "below a file"))
     with caplog.at_level(logging.WARNING, "autodeploy"):

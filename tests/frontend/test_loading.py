@@ -59,6 +59,7 @@ def test_pickled_weights(own_llama_folder, shards):
     assert_loads(model, folder)
 
 
+@pytest.mark.slow
 def test_a_bfloat16_checkpoint_is_widened(tmp_path):
     small_model("llama").bfloat16().save_pretrained(tmp_path)
     assert_loads(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), tmp_path)

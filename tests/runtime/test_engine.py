@@ -74,6 +74,7 @@ def test_shutdown_fails_what_is_pending_and_joins_the_threads():
     gate.open()
     closer.join()
     assert engine_threads() <= before and rig.engine.ended_cleanly
+    assert rig.engine.stats().running == rig.engine.stats().waiting == 0
     with pytest.raises(EngineError, match="shut down"):
         rig.submit([3], exactly(1))
 

@@ -28,11 +28,11 @@ TOLERANCE = 1e-3
 
 
 def small_model(model_type, seed=0, **changes):
-    """`tiny_model` with two layers, the first and the last, and with `changes` to its config."""
+    """`tiny_model` with two layers, of different kinds if it has them, and with `changes` to its config."""
     config = tiny_config(model_type)
     fields = config.to_dict() | {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): 2}
     if kinds := fields.get("layer_types"):
-        fields["layer_types"] = [kinds[0], kinds[-1]]
+        fields["layer_types"] = [kinds[0], next((kind for kind in kinds if kind != kinds[0]), kinds[0])]
     torch.manual_seed(seed)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_config(type(config).from_dict(fields | changes), **options)
