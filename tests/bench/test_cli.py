@@ -72,7 +72,7 @@ def test_a_sweep_of_two_backends(bench, workspace):
     outputs = [run["outputs"] for run in json.loads((workspace / "out.json").read_text())["runs"]]
     assert outputs[:2] == outputs[2:] and outputs[0] != outputs[1]
     rates = [run["performance"]["system_output_throughput_tok_s"] for run in runs]
-    assert re.findall(r"(\S+)x", result.out) == [f"{rates[index] / rates[index + 2]:.2f}" for index in (0, 1)]
+    assert re.findall(r"(\d\S*)x", result.out) == [f"{rates[index] / rates[index + 2]:.2f}" for index in (0, 1)]
 
     assert (workspace / "plot.png").read_bytes().startswith(b"\x89PNG")
     runs[3]["valid"] = False
