@@ -25,12 +25,13 @@ def plant_position_off_by_one(monkeypatch):
 
 
 def plant_wrong_page(monkeypatch):
-    """One sequence, once it decodes, reads another's first page."""
+    """One sequence, once it decodes, reads its second page in place of its first."""
     launch = Runner.launch
 
     def misdirected(runner, batch, edit):
         if batch.chunks is None and batch.positions.max() >= 40:
-            runner._page_table[:, batch.rows[batch.positions.argmax()], 0] = 1
+            pages = runner._page_table[0, batch.rows[batch.positions.argmax()]]
+            pages[0] = pages[1]
         return launch(runner, batch, edit)
 
     monkeypatch.setattr(Runner, "launch", misdirected)
