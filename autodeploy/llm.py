@@ -9,10 +9,11 @@ from typing import Any, Self
 import torch
 
 from autodeploy.compile.cache import compile_model
+from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
 from autodeploy.errors import OptionError
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelSource, open_weights
-from autodeploy.frontend.tokenizer import choose_tokenizer, render_chat
+from autodeploy.frontend.tokenizer import render_chat
 from autodeploy.options import Options
 from autodeploy.progress import Phases, progress_bar
 from autodeploy.prompts import Intake, is_single
@@ -47,15 +48,15 @@ class LLM:
             chosen.verify_passes,
             chosen.compile_cache,
         )
-        self.tokenizer = None
+        self._tokenizer = None
         if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
             with phases("Load the tokenizer"):
-                self.tokenizer = choose_tokenizer(source, tokenizer)
+                self._tokenizer = find_tokenizer(source, tokenizer, chosen.compile_cache)
         self._engine = start_engine(compiled, checkpoint, chosen, phases)
         self._close = weakref.finalize(self, _close, self._engine, chosen.device)
 
         length = self._engine.limits.max_seq_len
-        self._intake = Intake(compiled.info, self.tokenizer, length, lowered=length < compiled.max_seq_len)
+        self._intake = Intake(compiled.info, self._tokenizer, length, lowered=length < compiled.max_seq_len)
         self.options = dataclasses.replace(chosen, dtype=compiled.info.dtype, max_seq_len=length)
         """The options in force, with every automatic choice filled in."""
         self.vocab_size = compiled.info.vocab_size
@@ -65,6 +66,11 @@ class LLM:
         phases.say(
             f"Ready in {time.perf_counter() - started:.1f} s: {dtype}, {chosen.attn_backend}, {chosen.compile_backend}"
         )
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None."""
+        return self._tokenizer.whole if isinstance(self._tokenizer, SavedTokenizer) else self._tokenizer
 
     def generate(self, inputs: Any, sampling_params: Any = None, use_tqdm: bool = True) -> Any:
         """Complete a prompt, or a sequence of them: a `RequestOutput`, or a list in the same order.

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -58,7 +59,7 @@ def compile_model(
         model, _ = compile_exported(exported, transforms, verify)
         model.code_stamps = stamps(exported.code_files)
         if path:
-            _store(model, path)
+            store(path, functools.partial(storage.save, model))
     return model
 
 
@@ -89,11 +90,12 @@ def _compiler_digest() -> bytes:
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
 
 
-def _store(model: CompiledModel, path: Path) -> None:
+def store(path: Path, write: Callable[[Path], object]) -> None:
+    """An entry appears whole or not at all, also when two processes write it at once."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            storage.save(model, Path(folder, path.name))
+            write(Path(folder, path.name))
             Path(folder, path.name).replace(path)
     except Exception as error:
-        _log.warning("The compiled model was not cached, so the next start will compile it again: %s", error)
+        _log.warning("The compile cache cannot be written, so the next start will be no faster: %s", error)

@@ -47,6 +47,14 @@ def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool) -> Any:
         ) from error
 
 
+def encodes_with_backend_alone(tokenizer: Any) -> bool:
+    """Whether its class adds no Python of its own to encoding."""
+    from transformers import TokenizersBackend
+
+    methods = ("encode", "_encode_plus")
+    return all(getattr(type(tokenizer), name, None) is getattr(TokenizersBackend, name) for name in methods)
+
+
 def render_chat(tokenizer: Any, messages: Any, **template_options: Any) -> str:
     """The prompt for the assistant's next turn. It has its special tokens already: encode it without adding any."""
     if not (template_options.get("chat_template") or tokenizer.chat_template):

@@ -16,7 +16,7 @@ def entry(llama_folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTODEPLOY_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
         start(llama_folder).shutdown()
-    (file,) = folder.iterdir()
+    (file,) = folder.glob("*.safetensors")
     return file.name, file.read_bytes()
 
 
@@ -100,7 +100,7 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(cached, llama_folder, 
     monkeypatch.setenv("AUTODEPLOY_CACHE", str(cached / "below a file"))
     with caplog.at_level(logging.WARNING, "autodeploy"):
         assert compiles(llama_folder)
-    assert "was not cached" in caplog.text
+    assert "cannot be written" in caplog.text
 
 
 def test_a_saved_model_loads_as_it_was(cached, tmp_path):
