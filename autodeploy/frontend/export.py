@@ -145,6 +145,8 @@ def _trace(model: Any, length: int) -> GraphModule:
 
 def _culprit(error: Exception) -> str:
     """The innermost model code that was running, and what went wrong."""
+    if "Constraints violated" in str(error):
+        return "its graph depends on the number of tokens, as a Python loop over them does"
     place, trace = "its forward", error.__traceback__
     while trace is not None:
         if isinstance(module := trace.tb_frame.f_locals.get("self"), nn.Module):
