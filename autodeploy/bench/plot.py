@@ -80,7 +80,7 @@ def _draw_throughput(axes: Any, series: dict[str, list[Report]]) -> None:
     axes.set(xlabel="Output tokens/s per user", ylabel="Output tokens/s", xlim=(0, None), ylim=(0, None))
     axes.set_title("Throughput against per-user speed; points are labelled by load", size=11)
     if series:
-        axes.legend(frameon=False)
+        axes.legend()
 
 
 def _draw_percentiles(axes: Any, series: dict[str, list[Report]], loads: list[Load], title: str, path: str) -> None:
@@ -95,7 +95,7 @@ def _draw_percentiles(axes: Any, series: dict[str, list[Report]], loads: list[Lo
                 axes.plot(x, block[key], mark, color=colour, markersize=11 if mark == "_" else 6)
     for key, mark in reversed(_MARKS.items()):
         axes.plot([], [], mark, color="0.3", label=key)
-    axes.legend(frameon=False)
+    axes.legend()
     low, high = axes.dataLim.intervaly
     if high > 20 * low > 0:
         axes.set_yscale("log")

@@ -40,6 +40,6 @@ class Metronome:
 
     def _next_beat(self) -> asyncio.Event:
         if self._beat is None or self._beat.is_set():
-            self._beat = asyncio.Event()
-            asyncio.get_running_loop().call_later(self._step_s, self._beat.set)
+            self._beat, loop = asyncio.Event(), asyncio.get_running_loop()
+            loop.call_later(self._step_s - loop.time() % self._step_s, self._beat.set)
         return self._beat
