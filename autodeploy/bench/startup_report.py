@@ -14,7 +14,6 @@ from autodeploy.bench.protocol import Facts, Setup
 from autodeploy.bench.report import Report, engine_section, versions
 from autodeploy.bench.startup import KINDS, measure_starts
 from autodeploy.bench.tables import describe_engine, lookup, new_table, ratio, ratio_headers, show
-from autodeploy.errors import OptionError
 
 _BLOCK_BYTES = 2**24
 
@@ -22,8 +21,6 @@ _BLOCK_BYTES = 2**24
 def compare_starts(subject: Subject) -> list[Report]:
     from autodeploy.frontend.tokenizer import has_tokenizer
 
-    if "openai" in subject.backends:
-        raise OptionError("A server is already running, so its start-up cannot be timed. Remove --backend openai.")
     model, reports = subject.open(), []
     with _local_files(model, subject) as folder:
         text = has_tokenizer(folder) and not subject.options.get("skip_tokenizer_init")

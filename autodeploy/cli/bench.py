@@ -120,6 +120,8 @@ def startup(
     from autodeploy.bench.report import combine
     from autodeploy.bench.startup_report import compare_starts, print_starts
 
+    if "openai" in _backends(backend):
+        raise OptionError("A server is already running, so its start-up cannot be timed. Remove --backend openai.")
     subject = Subject(*chosen_model(context), _backends(backend), options)
     files.require_writable([report_json], [context.params["config"] and Path(context.params["config"])])
     reports = compare_starts(subject)

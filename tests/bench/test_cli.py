@@ -134,6 +134,7 @@ def test_a_workload_finds_the_cache_cold_after_warm_up_and_other_runs(bench, ser
         (f"{RUN} --backend vlm", "Did you mean 'vllm'"),
         (f"{RUN} --backend autodeploy,pytorch", "named twice"),
         (f"{RUN} --backend openai", "needs --url"),
+        ("startup --backend openai", "cannot be timed"),
         (f"{RUN} --url x", "Add --backend openai"),
         (f"{RUN} --concurrency 1,x", "--concurrency must be a number"),
         (f"{RUN} --concurrency 0", "--concurrency must be an integer of at least 1"),
