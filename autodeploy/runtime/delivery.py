@@ -19,6 +19,7 @@ class Delivery:
         self._scheduler = scheduler
         num_rows = len(scheduler.length)
         self._watched = np.zeros(num_rows, bool)  # rows with something to do for every token
+        self._only_streamed = np.zeros(num_rows, bool)
         self._stop_ids = np.full((num_rows, 1), NOT_FINITE)
         self.processed: set[Completion] = set()
         """The sequences with Python logits processors that have started and not ended."""
@@ -29,7 +30,11 @@ class Delivery:
     def seat(self, seated: list[tuple[int, Sequence]]) -> None:
         for row, (request, completion) in seated:
             params, count = request.params, len(request.stop_ids)
-            self._watched[row] = request.streaming or bool(params.stop) or params.logprobs is not None
+            inspected = bool(params.stop) or params.logprobs is not None
+            self._watched[row], self._only_streamed[row] = (
+                request.streaming or inspected,
+                request.streaming and not inspected,
+            )
             if (missing := count + 1 - self._stop_ids.shape[1]) > 0:
                 self._stop_ids = np.pad(self._stop_ids, ((0, 0), (0, missing)), constant_values=NOT_FINITE)
             self._stop_ids[row] = NOT_FINITE
@@ -50,6 +55,12 @@ class Delivery:
         self.generated_tokens += len(rows)
         if not (busy := ended | self._watched[rows]).any():
             return
+        only_streamed = self._only_streamed[rows] & ~ended
+        for row, token in zip(rows[only_streamed].tolist(), tokens[only_streamed].tolist(), strict=True):
+            request, completion = scheduler.sequences[row]
+            completion.tokens.append(token)
+            self.changed.add(request)
+        busy &= ~only_streamed
         for line, row, token, last in zip(*(x[busy].tolist() for x in (lines, rows, tokens, ended)), strict=True):
             if (sequence := scheduler.sequences.get(row)) is None:  # a sibling failed the request just now
                 continue

@@ -195,5 +195,5 @@ class Engine:
         if changed := self._delivery.changed:
             self._delivery.changed = set()
             with self._lock:
-                self._pending.difference_update(request for request in changed if request.done)
+                self._pending.difference_update([request for request in changed if request.done])
             wake(changed)

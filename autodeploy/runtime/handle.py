@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from autodeploy.errors import EngineError
@@ -41,8 +41,7 @@ class RequestHandle:
         self._owner = owner  # the engine must outlive its handles
         self._lock = threading.RLock()
         self._texts: dict[int, tuple[Text | None, bool]] = {}
-        self._streamed = [(0, 0)] * request.params.n  # tokens and characters
-        self._streamed_progress = 0
+        self._streamed = [(0, 0, False)] * request.params.n  # tokens, characters, and whether it had ended
         self._stream_ended = False
         self._prompt_ids: list[int] | None = None
         self.request_id = request.id
@@ -108,36 +107,36 @@ class RequestHandle:
             raise StopAsyncIteration
         return result
 
-    def _progress(self) -> int:
-        return sum(len(c.tokens) + (c.finish_reason is not None) for c in self._request.completions)
-
     def _has_news(self) -> bool:
-        return self._request.done or (self._request.streaming and self._progress() > self._streamed_progress)
+        request = self._request
+        if request.streaming:
+            for completion, (tokens, _, ended) in zip(request.completions, self._streamed):  # noqa: B905 (hot)
+                if len(completion.tokens) > tokens or (completion.finish_reason and not ended):
+                    return True
+        return request.done
 
-    @contextmanager
-    def _listening(self, waiter: Any) -> Iterator[Any]:
-        """Look at the request again once inside: a change just before would wake nobody."""
-        self._request.waiters.append(waiter)
-        try:
-            yield waiter
-        finally:
-            self._request.waiters.remove(waiter)
+    # A waiter looks at the request again once it is listed: a change just before that woke nobody.
 
     def _wait(self, ready: Callable[[], bool], timeout_s: float | None) -> None:
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        deadline, waiters = None if timeout_s is None else time.monotonic() + timeout_s, self._request.waiters
         while not ready():
-            with self._listening(threading.Event()) as event:
-                left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            waiters.append(event := threading.Event())
+            try:
                 if not ready() and not event.wait(left):
-                    raise TimeoutError(
-                        f"Request {self.request_id} did not finish in {timeout_s} s. It is still running."
-                    )
+                    raise TimeoutError(f"Request {self.request_id} is still running after {timeout_s} s.")
+            finally:
+                waiters.remove(event)
 
     async def _await(self, ready: Callable[[], bool]) -> None:
+        waiters = self._request.waiters
         while not ready():
-            with self._listening(asyncio.get_running_loop().create_future()) as future:
+            waiters.append(future := asyncio.get_running_loop().create_future())
+            try:
                 if not ready():
                     await future
+            finally:
+                waiters.remove(future)
 
     def _take(self) -> RequestOutput | None:
         """The stream's next result, or None after its last."""
@@ -149,8 +148,8 @@ class RequestHandle:
             except EngineError:
                 self._stream_ended = True
                 raise
-            self._streamed = [(len(output.token_ids), len(output.text)) for output in result.outputs]
-            self._streamed_progress = sum(len(out.token_ids) + bool(out.finish_reason) for out in result.outputs)
+            for output in result.outputs:
+                self._streamed[output.index] = len(output.token_ids), len(output.text), bool(output.finish_reason)
             self._stream_ended = result.finished
             return result
 
@@ -160,25 +159,19 @@ class RequestHandle:
             outputs = [self._output(completion) for completion in request.completions if request.error is None]
         if request.error is not None:  # read last, or a failure could pass for a cancel
             raise EngineError(str(request.error)) from request.error.__cause__
-        finished, cached_tokens = all(output.finish_reason for output in outputs), request.cached_tokens or 0
+        finished = outputs[-1].finish_reason is not None and all(output.finish_reason for output in outputs)
+        cached_tokens = request.cached_tokens or 0
         return RequestOutput(request.id, self.prompt, self.prompt_token_ids, outputs, finished, cached_tokens)
 
     def _output(self, completion: Completion) -> CompletionOutput:
         params, reason = self._request.params, completion.finish_reason  # read first: then no token can follow
         tokens = completion.tokens[:]
-        text = self._text(completion, tokens, reason is not None)
-        tokens_before, text_before = self._streamed[completion.index]
-        return CompletionOutput(
-            index=completion.index,
-            text=text,
-            token_ids=tokens,
-            finish_reason=reason,
-            stop_reason=reason and completion.stop_reason,
-            logprobs=None if params.logprobs is None else completion.logprobs[: len(tokens)],
-            prompt_logprobs=None if params.prompt_logprobs is None else self._request.prompt_logprobs[:],
-            text_diff=text[text_before:],
-            token_ids_diff=tokens[tokens_before:],
-        )
+        text = "" if self._request.tokenizer is None else self._text(completion, tokens, reason is not None)
+        tokens_before, text_before, _ = self._streamed[completion.index]
+        logprobs = None if params.logprobs is None else completion.logprobs[: len(tokens)]
+        prompt_logprobs = None if params.prompt_logprobs is None else self._request.prompt_logprobs[:]
+        whole = (completion.index, text, tokens, reason, reason and completion.stop_reason, logprobs, prompt_logprobs)
+        return CompletionOutput(*whole, text[text_before:], tokens[tokens_before:])
 
     def _text(self, completion: Completion, tokens: list[int], last: bool) -> str:
         if self._request.params.stop:

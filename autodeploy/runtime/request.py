@@ -40,7 +40,9 @@ class Request:
 
     @property
     def done(self) -> bool:
-        return self.error is not None or all(completion.finish_reason for completion in reversed(self.completions))
+        if self.error is not None:
+            return True
+        return self.completions[-1].finish_reason is not None and all(c.finish_reason for c in self.completions)
 
     def new_text(self) -> Text | None:
         if self.tokenizer is None:
