@@ -98,6 +98,7 @@ def _place(node: Node, places: dict[Node, Place], tokens: Any) -> Place | None:
     if node.target is operator.getitem:
         return places.get(node.all_input_nodes[0])
     require(hasattr(node.target, "_schema") and val(node) is not None, "is not known to treat each token alone")
+    require(torch.Tag.nondeterministic_seeded not in node.target.tags, "draws random numbers")  # type: ignore[union-attr]
     args = arguments(node)
     for name, value in args.items():
         sized = any(isinstance(x, Node) and not is_tensor(x) for x in (value if isinstance(value, list) else [value]))

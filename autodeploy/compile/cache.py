@@ -16,6 +16,7 @@ import torch
 
 from autodeploy.compile import storage
 from autodeploy.compile.model import CompiledModel
+from autodeploy.frontend.edits import transformers_is_patched
 from autodeploy.frontend.info import ModelSource
 from autodeploy.progress import Phases
 from autodeploy.weights.checkpoint import Checkpoint
@@ -69,7 +70,7 @@ def stamps(files: Any) -> dict[str, str]:
 
 def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, transforms: Any) -> str | None:
     """A digest of all that shapes the result. None when the user's own code does, since that can change unseen."""
-    if source.folder is None or source.trust_remote_code:
+    if source.folder is None or source.trust_remote_code or transformers_is_patched():
         return None
     try:
         options = json.dumps([source.model_kwargs, transforms], sort_keys=True)

@@ -18,8 +18,10 @@ from torch.fx.graph import CodeGen
 from autodeploy import custom_ops as ops
 from autodeploy.errors import AutoDeployError, UnsupportedModelError, first_line
 from autodeploy.frontend import interfaces, key_mapping
+from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
+from autodeploy.frontend.single_token import require_same_code_for_one_token
 from autodeploy.frontend.skeleton import build_skeleton, describe, quiet_transformers
 from autodeploy.transforms.graph import arguments, attribute, calls, placeholders, val
 from autodeploy.weights.checkpoint import Checkpoint
@@ -81,6 +83,8 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         info = describe(model, source)
         length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         gm = _trace(model, length)
+        if source.folder is None and runs_foreign_code(model):
+            require_same_code_for_one_token(model)
     used = [str(node.target) for node in gm.graph.find_nodes(op="get_attr")]
     if source.random_weights:
         recipes = key_mapping.random_recipes(model)

@@ -1,36 +1,57 @@
 """Our functions for transformers' attention, mask and experts interfaces. They put our ops into the traced graph."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 from transformers.masking_utils import eager_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.attention import visible_keys
 from autodeploy.errors import UnsupportedModelError, first_line
+from autodeploy.frontend.edits import is_foreign
 
 NAME = "autodeploy"
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that eager attention is handed and does not read
-_masks: ContextVar[list[tuple[Tensor, Predicate]]] = ContextVar("masks")
+
+
+class _Mask(NamedTuple):
+    tensor: Tensor
+    predicate: Predicate
+    version: int
+    """It rises when the tensor is written in place."""
+
+
+_masks: ContextVar[list[_Mask]] = ContextVar("masks")
 
 
 @contextmanager
-def tracing(model: Any) -> Iterator[list[tuple[Tensor, Predicate]]]:
-    """Switch `model` to our functions. Until `window_of` is applied, each op's window is an index into the list."""
+def tracing(model: Any) -> Iterator[list[_Mask]]:
+    """Switch `model` to our functions. Until `window_of` is applied, each op's window is an index into the list.
+
+    A function of the user's own may compute anything, so it stays, and is left to the passes.
+    """
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _mask)
     ExpertsInterface.register(NAME, _experts)
+    files = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
+    own_eager = any(is_foreign(getattr(file, "eager_attention_forward", None)) for file in files)
     for module in model.modules():
         config: Any = getattr(module, "config", None)
-        if hasattr(config, "_attn_implementation"):
+        if not hasattr(config, "_attn_implementation"):
+            continue
+        attention = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+        if not (own_eager if attention is None else is_foreign(attention)):
             config._attn_implementation = NAME if type(model)._can_set_attn_implementation() else "eager"
+        if not is_foreign(ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation)):
             config._experts_implementation = NAME
     token = _masks.set([])
     try:
@@ -46,7 +67,7 @@ def _refuse(module: Any, reason: str) -> UnsupportedModelError:
 def _mask(**kwargs: Any) -> Tensor:
     """The real mask, for code that reads it. Attention looks its predicate up, and then the mask is dead code."""
     mask = eager_mask(**kwargs | {"allow_is_bidirectional_skip": False})
-    _masks.get().append((mask, kwargs["mask_function"]))
+    _masks.get().append(_Mask(mask, kwargs["mask_function"], mask._version))
     return mask
 
 
@@ -66,8 +87,8 @@ def _attention(
             raise _refuse(module, f"passes the tensor `{name}` to attention, which is not supported")
     if attention_mask is None:
         raise _refuse(module, "attends with no causal mask, so it is not a causal language model")
-    index = next((i for i, (mask, _) in enumerate(_masks.get()) if mask is attention_mask), None)
-    if index is None:
+    index = next((i for i, mask in enumerate(_masks.get()) if mask.tensor is attention_mask), None)
+    if index is None or _masks.get()[index].version != attention_mask._version:
         raise _refuse(module, "builds or edits its own attention mask, which is not supported")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     return ops.head_major_attention(query, key, value, scale, index, softcap and float(softcap), s_aux), None

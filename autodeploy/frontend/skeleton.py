@@ -148,7 +148,15 @@ def _hollow_copy(source: ModelSource) -> Any:
     for buffer in model.buffers():
         converted = buffer.dtype == own and own != torch.float32  # float32 buffers, such as frequencies, stay exact
         replacements[id(buffer)] = buffer.detach().to("cpu", dtype if converted else buffer.dtype, copy=True)
-    return copy.deepcopy(model, replacements).eval()
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if isinstance(value, torch.Tensor) and not value.is_leaf:  # as pruning leaves; deepcopy refuses them
+            replacements[id(value)] = value.detach().cpu()
+    try:
+        return copy.deepcopy(model, replacements).eval()
+    except Exception as error:
+        raise ModelLoadError(
+            f"This model cannot be copied: {first_line(error).rstrip('.')}. Remove that from it, or give its folder."
+        ) from error
 
 
 def describe(model: Any, source: ModelSource) -> ModelInfo:

@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
 
 from autodeploy.compile import storage
 from autodeploy.transforms import Report
@@ -45,6 +46,12 @@ def test_an_edited_config_is_compiled_again(cached, own_llama_folder):
     edit_json(own_llama_folder / "config.json", rms_norm_eps=0.1)
     assert compiles(own_llama_folder)
     assert not compiles(own_llama_folder)
+
+
+def test_patched_modelling_code_neither_reads_nor_writes_the_cache(cached, entry, llama_folder, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
+    assert compiles(llama_folder)
+    assert [file.read_bytes() for file in cached.parent.glob("*.safetensors")] == [entry[1]]
 
 
 def test_edited_eos_ids_take_effect(cached, own_llama_folder):

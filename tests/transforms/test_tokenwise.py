@@ -50,6 +50,7 @@ def test_accepted(function):
         (lambda m, h, at: h @ h.mT, "matmul", "relates tokens to other tokens"),
         (lambda m, h, at: attend(h), "attention", "is not plain causal or sliding-window attention"),
         (lambda m, h, at: F.avg_pool1d(h.mT, 3, 1, 1), "avg_pool1d", "is not known to treat each token alone"),
+        (lambda m, h, at: h + torch.randn(8), "randn", "draws random numbers"),
         (lambda m, h, at: h + m.state.add_(1), "add_", "keeps state between calls"),
     ],
 )
