@@ -93,8 +93,8 @@ print("ENDED")
 def test_a_padded_run_touches_only_its_own_memory(backend):
     """Without graphs, torch's allocator can be off, and then each tensor has exact bounds."""
     code = f"""
-options = dict(dtype="bfloat16", compile_backend="{backend}", cuda_graph_config={{}}, max_batch_size=8, max_num_tokens=64)
-with start(small_model("qwen3_moe"), kv_cache_config=dict(max_tokens=320), **options) as llm:
+options = dict(dtype="bfloat16", compile_backend="{backend}", max_batch_size=8, max_num_tokens=64)
+with start(small_model("qwen3_moe"), kv_cache_config=dict(max_tokens=320), cuda_graph_config={{}}, **options) as llm:
     params = [exactly(3 + 2 * n, temperature=n % 2, top_p=0.9, top_k=20) for n in range(7)]
     print("TOKENS", sum(map(len, token_ids(llm.generate(random_prompts(3, 1, 17, 130, 9, 2, 33), params)))))
 """
