@@ -31,6 +31,7 @@ from autodeploy.transforms.graph import (
     is_tensor,
     is_view,
     literal_shape,
+    may_change,
     shape,
     source,
     substitute,
@@ -74,9 +75,13 @@ def simplify(gm: GraphModule) -> None:
         emit = Builder(node)
         rule = _RULES.get(getattr(node.target, "overloadpacket", node.target))
         new = rule(node, emit) if rule and is_tensor(node) else None
-        if pure and new is None and is_tensor(node):
+        if writes(node):
+            seen.clear()  # the same call may now give another value
+        elif pure and new is None and is_tensor(node):
             new = _drop_copy(node) or join_writes(node, emit) or sink_permute(node, emit) or lift_permute(node, emit)
             new = new or _merge(gm, node, seen)
+        elif new is None and is_tensor(node) and not may_change(node):
+            new = _merge(gm, node, seen)
         elif isinstance(val(node), torch.SymInt):
             new = _earliest(node, val(node).node.expr, seen)
         if new is not None and new is not node:
@@ -221,6 +226,11 @@ def _cat(node: Node, emit: Builder) -> Node | None:
     return emit.with_value(val(node), aten.cat.default, pieces, axis)
 
 
+def _hstack(node: Node, emit: Builder) -> Node | None:
+    pieces = source(node)
+    return emit(aten.cat.default, pieces, 1) if all(val(piece).ndim > 1 for piece in pieces) else None
+
+
 def _product(node: Node, emit: Builder) -> Node | None:
     *bias, x, weight = args_of(node)
     if node.kwargs or is_static(x) or not is_static(weight) or val(weight).ndim != 2:
@@ -256,6 +266,7 @@ _RULES: dict[Any, Callable[[Node, Builder], Node | None]] = {
     **dict.fromkeys([aten.expand, aten.expand_as], _expand),
     aten.baddbmm: _batched_product,
     aten.dropout: _dropout,
+    aten.hstack: _hstack,
     aten.slice: _slice,
     aten.linear: _linear,
     operator.getitem: _split_piece,

@@ -19,6 +19,7 @@ CAUSAL = {
     "masked_fill": (lambda s: s.masked_fill(~ones(s).tril(), -math.inf), None),
     "where": (lambda s: torch.where(distance(s) >= 0, s, torch.tensor(-1e9)), None),
     "additive": (lambda s: s + torch.full(s.shape[-2:], -math.inf).triu(1), None),
+    "stacked": (lambda s: s + torch.hstack([s.new_zeros(s.shape[-1], 0), -1e9 * ones(s).triu(1)]), None),
     "scaled after": (lambda s: (s + (1 - ones(s).tril().float()) * -1e5) / 2, None),
     "filled in place": (filled_in_place, None),
     "clamped": (lambda s: torch.max(filled_in_place(s), torch.tensor(LOWEST)), None),

@@ -58,6 +58,17 @@ def test_random_ops_and_constants_of_different_types_are_not_merged():
     assert (op_names(gm).count("rand_like"), op_names(gm).count("add")) == (2, 2)
 
 
+def test_equal_nodes_merge_beside_a_write_but_not_across_it():
+    def function(x, state):
+        before = state.exp() + state.exp()
+        state.add_(x)
+        return before + state.exp()
+
+    gm = export(function, randn(3), randn(3))
+    apply(normalise, gm, (randn(3, seed=1), randn(3)))
+    assert op_names(gm) == ["exp", "add", "add_", "exp", "add"]
+
+
 def test_a_check_of_a_value_stays():
     def checked(x):
         torch._check(x.long().sum().item() > 0)

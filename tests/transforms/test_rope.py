@@ -166,3 +166,16 @@ def test_latent_attention_is_left_with_no_permute_of_its_heads():
     apply(match_attention, gm, token_inputs())
     from_first_rope = op_names(gm)[op_names(gm).index("rope") :]
     assert not {"permute", "copy", "slice_scatter", "new_empty"} & set(from_first_rope)
+
+
+def test_a_rotation_that_is_written_to_a_cache():
+    def function(x, table, cache):
+        two = x.unflatten(-1, (-1, 2))
+        first = two[..., 0] * table[..., 0] - two[..., 1] * table[..., 1]
+        second = two[..., 1] * table[..., 0] + two[..., 0] * table[..., 1]
+        cache[:, :5] = torch.stack((first, second), -1).flatten(3)
+        return cache.sum(1)
+
+    x, *tables = inputs()
+    example = (x, torch.stack(tables, -1), torch.zeros(2, 9, 3, SIZE))
+    assert outcome(apply(match_rope, export(function, *example), example)) == (1, [])
