@@ -175,7 +175,9 @@ def test_logits_processors_see_their_own_sequence_and_change_only_it(model, llm)
     torch.testing.assert_close(torch.cat([call[1] for call in calls]), reference[:, None], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("processor", [lambda *_: 1 / 0, lambda *_: torch.zeros(3), lambda: None])
+@pytest.mark.parametrize(
+    "processor", [lambda *_: 1 / 0, lambda *_: torch.zeros(3), lambda *_: torch.zeros(()), lambda: None]
+)
 def test_a_broken_logits_processor_fails_only_its_request(llm, processor):
     expected = llm.generate(PROMPT, exactly(8)).outputs
     good, bad = (llm.generate_async(PROMPT, exactly(8, logits_processor=one)) for one in (None, processor))

@@ -136,7 +136,7 @@ class Delivery:
                         request.id, own, [scheduler.tokens[row, : scheduler.known[row]].tolist()], stream, None
                     )
                     if result is not None:
-                        own.copy_(result)
+                        own.copy_(result.reshape(own.shape))  # a copy alone would broadcast a single number
             except Exception as cause:
                 self.end(request, _processor_failed(cause))
 
