@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +30,13 @@ _FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-5 as a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+
+
 def flag(name: str, description: str, **settings: Any) -> Any:
     """An option that can be spelled with dashes or, as in TensorRT-LLM, with underscores."""
     spellings = dict.fromkeys(f"--{spelling}" for spelling in (name.replace("_", "-"), name))
@@ -37,7 +45,7 @@ def flag(name: str, description: str, **settings: Any) -> Any:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = yaml.load(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise OptionError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(content := {} if content is None else content, dict) or not all(

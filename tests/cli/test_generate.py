@@ -42,7 +42,7 @@ def test_it_prints_each_prompt_with_its_completion_and_phases_go_to_stderr(llama
 
 
 def test_flags_win_over_the_config_file(llama_folder, tmp_path):
-    (config := tmp_path / "options.yaml").write_text("max_batch_size: 0\n")
+    (config := tmp_path / "options.yaml").write_text("max_batch_size: 0\nstep_timeout_s: 1e3\n")
     assert_refused([llama_folder, "--config", config], "max_batch_size must be")
     assert run(llama_folder, "--config", config, "--max-batch-size=2", "--chat", "--max-tokens=1") == 0
 
