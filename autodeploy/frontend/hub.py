@@ -25,6 +25,8 @@ def find_model(model: str | PathLike[str], revision: str | None = None, *, weigh
             raise ModelLoadError(f"There is no folder {model}. Give a model's folder, or an id such as org/name.")
         with _explained(model, revision):
             folder = _download(model, revision, weights)
+    if weights and (folder / "adapter_config.json").is_file():
+        raise ModelLoadError(f"{model} holds an adapter. Merge it with peft's merge_and_unload(), and give the result.")
     if not (folder / "config.json").is_file():
         raise ModelLoadError(f"{model} has no config.json. Give a model in the format that transformers saves.")
     return folder

@@ -54,6 +54,8 @@ def load_config(source: ModelSource) -> Any:
         if not overrides:
             return config
         for name in overrides:
+            if name in ("dtype", "torch_dtype"):
+                raise OptionError(f"model_kwargs cannot set {name}. Use the option dtype.")
             if not hasattr(config, name):
                 raise unknown_name("model_kwargs key", name, config.to_dict())
         # Built again from the file, so that fields which derive from the changed ones follow them.
@@ -108,8 +110,12 @@ def _checkpoint_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
 
 def build_skeleton(source: ModelSource, checkpoint: Checkpoint) -> Any:
     """The model in eval mode, on the CPU. Its buffers are real, and its parameters are all zero."""
-    if source.folder is None:
-        return _hollow_copy(source)
+    model = _hollow_copy(source) if source.folder is None else _from_config(source, checkpoint)
+    model.config.return_dict = True
+    return model
+
+
+def _from_config(source: ModelSource, checkpoint: Checkpoint) -> Any:
     config = load_config(source)
     custom_code = source.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     _require_causal_lm(config, config.architectures or [], custom_code)

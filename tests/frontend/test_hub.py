@@ -57,6 +57,12 @@ def test_only_one_form_of_the_weights_is_fetched_and_then_found_offline(hub, wei
     assert find_model("some/model") == hub.snapshot
 
 
+def test_an_adapter_beside_the_weights_is_not_left_out(hub):
+    hub.files = SMALL | {"model.safetensors": "", "adapter_config.json": "{}"}
+    with pytest.raises(ModelLoadError, match="holds an adapter"):
+        find_model("some/model")
+
+
 def test_weights_are_not_fetched_unless_wanted(hub):
     hub.files = SMALL | {"model.safetensors": ""}
     find_model("some/model", weights=False)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from autodeploy import ModelLoadError, OptionError
-from support.engines import assert_follows, exactly, random_prompts, small_model, start, token_ids
+from support.engines import assert_follows, edit_json, exactly, random_prompts, small_model, start, token_ids
 
 
 def assert_loads(model, source, **options):
@@ -39,9 +39,10 @@ def test_tied_embeddings(tmp_path):
     assert_loads(model, tmp_path)
 
 
-def test_a_checkpoint_without_the_base_models_prefix(tmp_path):
+def test_an_old_checkpoint_without_the_base_models_prefix_or_return_dict(tmp_path):
     model = small_model("gpt2")
     model.config.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", return_dict=False)
     save_file(model.transformer.state_dict(), tmp_path / "model.safetensors")
     assert_loads(model, tmp_path)
 
@@ -81,6 +82,8 @@ def test_model_kwargs_change_the_config(llama_folder):
     assert_loads(AutoModelForCausalLM.from_pretrained(llama_folder, **changes), llama_folder, model_kwargs=changes)
     with pytest.raises(OptionError, match="Did you mean 'num_hidden_layers'"):
         start(llama_folder, model_kwargs={"num_hiden_layers": 1})
+    with pytest.raises(OptionError, match="Use the option dtype"):
+        start(llama_folder, model_kwargs={"torch_dtype": "bfloat16"})
 
 
 def test_skip_loading_weights_gives_sane_repeatable_output_from_a_config_alone(tmp_path):
