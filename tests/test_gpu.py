@@ -62,8 +62,8 @@ def test_engines_give_their_memory_back():
             allocated.append(torch.cuda.memory_allocated())
     finally:
         gc.enable()
-    assert in_use - allocated[-1] >= 2**27
-    assert allocated[-1] <= allocated[0]
+    assert in_use - allocated[-1] >= 2**27, (in_use, allocated)
+    assert allocated[-1] <= allocated[0], allocated
 
 
 def test_a_device_fault_fails_every_request_with_its_cause():
@@ -83,7 +83,7 @@ llm.shutdown()
 print("ENDED")
 """)
     raised = [line for line in result.stdout.splitlines() if line.startswith("RAISED")]
-    assert len(raised) == 4 and all("device-side assert" in line for line in raised), result.stderr[-2000:]
+    assert len(raised) == 4 and all("device-side assert" in line for line in raised), (raised, result.stderr[-2000:])
     assert "ENDED" in result.stdout
 
 

@@ -42,7 +42,7 @@ def _apply(call: Callable[..., Any], scores: Any, lowest: float, terms: Sequence
 
 
 def _upper_bound(size: Any) -> int:
-    if isinstance(size, torch.SymInt):
+    if not isinstance(size, int):
         return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, HORIZON))
     return size
 

@@ -28,7 +28,7 @@ _FILLED_WITH: dict[Any, int] = {
 
 def example_size(size: Any) -> int:
     """A size as it was when the graph was exported."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size if isinstance(size, int) else size.node.hint
 
 
 def example_shape(node: Node) -> list[int]:
@@ -58,6 +58,7 @@ def evaluate(output: Node, given: Mapping[Node, Any], *, rounding: bool = False)
         if node in given:
             value = given[node](values)
         elif node.op == "get_attr":
+            assert node.graph.owning_module is not None
             value = attribute(node.graph.owning_module, node).cpu()
         elif is_float_cast(node) and not rounding:
             value = values[source(node)]

@@ -15,6 +15,7 @@ from autodeploy.runtime.handle import wake
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.runner import Launched, Runner
 from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.streams import keep_if_device_is_lost
 
 MAX_PENDING_REQUESTS = 1_000_000
 _TIMED_STEPS = 256
@@ -129,7 +130,8 @@ class Engine:
         try:
             self._loop()
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the weights and the cache
+            if not (self._runner and keep_if_device_is_lost(self._runner.stream, self._runner, error)):
+                traceback.clear_frames(error.__traceback__)  # they hold the weights and the cache
             self._fail(f"The engine failed: {type(error).__name__}: {first_line(error)}", error)
         finally:
             self._runner = None

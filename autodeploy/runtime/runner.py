@@ -14,10 +14,11 @@ from torch import Tensor
 from autodeploy.custom_ops.paged import PlannedStep
 from autodeploy.runtime.config import Limits, Program
 from autodeploy.runtime.graphs import Graphs, token_counts
-from autodeploy.runtime.sampler import PLAIN, Sampler, Stages
+from autodeploy.runtime.sampler import MAX_SCORES, PLAIN, Sampler, Stages
 from autodeploy.runtime.scheduler import Batch
 from autodeploy.runtime.staging import Shape, Staging
-from autodeploy.runtime.transfer import upload
+from autodeploy.runtime.streams import lend_stream
+from autodeploy.runtime.transfer import Downloads, upload
 
 Edit = Callable[[Tensor, int], None]
 
@@ -43,9 +44,11 @@ class Runner:
     def __init__(self, program: Program, limits: Limits) -> None:
         self._program, self._limits = program, limits
         device, num_rows = program.device, limits.max_batch_size + 1
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = lend_stream(device, self) if device.type == "cuda" else None
         with self.on_device():
             self._staging = Staging(limits, device)
+            self._tokens = Downloads(limits.max_logit_rows, torch.int64, device)
+            self._scores = Downloads(limits.max_logit_rows * MAX_SCORES, torch.float32, device)
             # One gather from here gives every input token, whether the host knew it or not.
             self._feed = torch.arange(program.vocab_size + num_rows, device=device) % program.vocab_size
             self.sampler = Sampler(program.sample, self._feed[program.vocab_size :], program.logits_width)
@@ -66,6 +69,7 @@ class Runner:
                 yield
             else:
                 with torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+                    torch.cuda.current_blas_handle()  # or a capture would make this thread's workspace, in its pool
                     yield
 
     def allocate(self, num_pages: int, max_seq_len: int) -> None:
@@ -131,7 +135,7 @@ class Runner:
             tokens, scores = (
                 self._replay_head(lines, stages) if self._graphs and not edit else self._head(lines, stages, edit)
             )
-            tokens, scores = (x if x is None else x.to("cpu", non_blocking=True) for x in (tokens, scores))
+            tokens, scores = self._tokens(tokens), None if scores is None else self._scores(scores)
         self._events.reverse()
         if done := self._events[0]:
             done.record(self.stream)

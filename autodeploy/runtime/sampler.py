@@ -18,6 +18,7 @@ from autodeploy.runtime.transfer import upload
 _SLICE_LINES = 128  # float32 copies of the logits exist for this many lines at a time
 _COPIES = 5
 _TOP_SIZES = (0, 8, 32, MAX_LOGPROBS)
+MAX_SCORES = 2 + 2 * MAX_LOGPROBS
 
 
 class Stages(NamedTuple):

@@ -1,4 +1,4 @@
-"""Copies to the device that never wait for it."""
+"""Copies to and from the device that never wait for it."""
 
 import numpy as np
 import torch
@@ -8,3 +8,14 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """A copy from pageable memory would wait for the running step. torch reuses a pinned block only once it is read."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Downloads:
+    """Two host buffers, used in turn: one step's results are read while the next step's arrive."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._buffers = [torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda") for _ in range(2)]
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._buffers.reverse()
+        return self._buffers[0][: tensor.numel()].view(tensor.shape).copy_(tensor, non_blocking=True)

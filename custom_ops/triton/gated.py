@@ -49,7 +49,7 @@ def suits_gated(x: Tensor, width: int, target: Target) -> bool:
     able = target.capability == 90 and target.shared_memory >= _SHARED_MEMORY and x.element_size() == 2
     aligned = x.shape[1] % 8 == 0 and width % 8 == 0 and x.storage_offset() % 8 == 0
     tiles = power_of_2(len(x)) // _TILE * cdiv(width, _TILE)
-    return able and aligned and len(x) > _TILE and tiles >= 0.9 * target.multiprocessors
+    return bool(able and aligned and len(x) > _TILE and tiles >= 0.9 * target.multiprocessors)
 
 
 def gated(launch: Launcher, x: Tensor, weight: Tensor, activation: str) -> Tensor:
