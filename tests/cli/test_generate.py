@@ -2,8 +2,8 @@ import collections
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
@@ -130,7 +130,7 @@ def test_a_path_that_is_no_folder(llama_folder):
 
 
 def answered(kind, status):
-    return kind("refused", response=httpx.Response(status, request=httpx.Request("HEAD", "https://hub.invalid")))
+    return kind("refused", response=Mock(status_code=status, headers={}))
 
 
 @pytest.mark.parametrize(

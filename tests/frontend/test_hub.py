@@ -1,7 +1,7 @@
 import json
 from fnmatch import fnmatch
+from unittest.mock import Mock
 
-import httpx
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
@@ -24,8 +24,7 @@ class FakeHub:
             if not self.online:
                 raise errors.LocalEntryNotFoundError("offline")
             if name not in self.files:
-                response = httpx.Response(404, request=httpx.Request("HEAD", "https://hub.invalid"))
-                raise errors.RemoteEntryNotFoundError("absent", response=response)
+                raise errors.RemoteEntryNotFoundError("absent", response=Mock(headers={}))
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(self.files[name])
         return str(path)
