@@ -106,6 +106,8 @@ def _function(
             node.target = _named(node.target, "compiled")
     # Not a GraphModule, whose reference cycles would keep the weights until the next collection.
     code = graph.python_code("self")
+    for node in graph.nodes:
+        node.target = ""  # the graph has such cycles too, and its kernels hold device memory
     exec(compile(code.src, "<autodeploy program>", "exec"), code.globals)
     return functools.partial(code.globals.pop("forward"), SimpleNamespace(**weights))
 

@@ -12,7 +12,7 @@ from autodeploy.custom_ops.triton.flash import Layout
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target, as_rows, cdiv, power_of_2
 from autodeploy.custom_ops.triton.prefill import append, prefill
 
-_PIECE_KEYS, _PIECES_EACH = 384, 2
+_EXTRA_PIECES = 4  # of context, on average, for each sequence
 _SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
 
 
@@ -116,11 +116,11 @@ def paged_attention(
     assert blocks is not None
     singles, members = len(single_rows), power_of_2(layout.group)
     cut, wanted = min(singles, MAX_CUT_SEQUENCES.value), cdiv(4 * target.multiprocessors, layout.kv_heads)
-    pieces = cut + min(max(wanted, _PIECES_EACH * cut), cut * MAX_PIECES.value)
+    pieces = cut + min(max(wanted, _EXTRA_PIECES * cut), cut * MAX_PIECES.value)
     programs = max(pieces, singles) * layout.kv_heads
     partials = q.new_empty(programs * members * (layout.value_block + 4), dtype=torch.float32)
     rest = (sinks, cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
-    sharing = (partials, launch.counters, wanted, _PIECE_KEYS)
+    sharing = (partials, launch.counters, wanted)
     launch(decode, (programs,), q, k, v, *shared, *rest, *sharing, L=layout, BG=members, **_options(blocks))
     return out
 

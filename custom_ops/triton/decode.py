@@ -12,7 +12,8 @@ from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_he
 
 MAX_CUT_SEQUENCES = tl.constexpr(256)
 MAX_PIECES = tl.constexpr(64)
-_ONE_WAVE_KEYS = tl.constexpr(320)
+_ONE_WAVE_KEYS = tl.constexpr(320)  # up to this, the wanted pieces all run at once
+_PIECE_KEYS = tl.constexpr(256)  # otherwise: longer ones leave a few programs running alone at the end
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def _visible(positions: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _find_piece(
-    positions: tl.tensor, count: tl.tensor, wanted: tl.tensor, piece_keys: tl.tensor, L: tl.constexpr, BT: tl.constexpr
+    positions: tl.tensor, count: tl.tensor, wanted: tl.tensor, L: tl.constexpr, BT: tl.constexpr
 ) -> tl.tensor:
     """This program's token, its first piece's index among all, and its number of pieces. Every program plans alike."""
     index, room = tl.program_id(0) // L.kv_heads, tl.num_programs(0) // L.kv_heads
@@ -32,7 +33,7 @@ def _find_piece(
         each = tl.arange(0, MAX_CUT_SEQUENCES)
         lengths = _visible(tl.load(positions + each, each < count, 0), L)
         total = tl.sum(lengths)
-        size = tl.where(total // wanted <= _ONE_WAVE_KEYS, total // wanted, piece_keys)
+        size = tl.where(total // wanted <= _ONE_WAVE_KEYS, total // wanted, _PIECE_KEYS)
         size = tl.maximum(size, total // (room - count) + 1)
         size = tl.cdiv(size, BT).to(tl.int32) * BT
         shares = tl.minimum(tl.maximum((lengths.to(tl.int32) + size // 2) // size, 1), MAX_PIECES)
@@ -66,7 +67,6 @@ def decode(
     partials: tl.tensor,
     counters: tl.tensor,
     wanted_pieces: int,
-    piece_keys: int,
     L: tl.constexpr,
     BQ: tl.constexpr,
     BG: tl.constexpr,
@@ -75,7 +75,7 @@ def decode(
 ) -> None:
     # The step's own tensors were written before any kernel of the step began.
     count, head = tl.load(counts).to(tl.int32), tl.program_id(0) % L.kv_heads
-    token, first_piece, splits = _find_piece(positions, count, wanted_pieces, piece_keys, L, BT)
+    token, first_piece, splits = _find_piece(positions, count, wanted_pieces, L, BT)
     if token >= count:
         if tl.program_id(0) == 0:
             wait_for_inputs(PDL)
