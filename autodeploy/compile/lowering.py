@@ -1,6 +1,7 @@
 """Chooses an implementation for each op, and turns the graphs into plain Python functions."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from autodeploy import custom_ops as ops
-from autodeploy.compile.islands import compile_islands
+from autodeploy.compile.islands import Island, compile_islands
 from autodeploy.compile.model import CompiledModel
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.runtime.config import Program
@@ -99,21 +100,14 @@ def _function(
         )  # type: ignore
     if use_compile:
         compile_islands(graph, has_kernel)
-    for node in graph.nodes:
-        if has_kernel(node):
-            node.target = _named(kernels.implementation(node.target), node.target.__name__.split(".")[0])
-        elif not hasattr(node.target, "__name__") and node.op == "call_function":
-            node.target = _named(node.target, "compiled")
-    # Not a GraphModule, whose reference cycles would keep the weights until the next collection.
+    # Graphs and GraphModules have reference cycles, so whatever holds device memory stays outside them.
+    attributes: dict[str, Any] = dict(weights)
+    for node in list(graph.nodes):
+        if has_kernel(node) or isinstance(node.target, Island):
+            attributes[node.name] = kernels.implementation(node.target)
+            with graph.inserting_before(node):
+                node.args = (graph.get_attr(node.name), *node.args)
+            node.target = operator.call
     code = graph.python_code("self")
-    for node in graph.nodes:
-        node.target = ""  # the graph has such cycles too, and its kernels hold device memory
     exec(compile(code.src, "<autodeploy program>", "exec"), code.globals)
-    return functools.partial(code.globals.pop("forward"), SimpleNamespace(**weights))
-
-
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Generated code refers to a function by its name and module."""
-    named: Any = functools.partial(function)
-    named.__name__, named.__module__ = name, __name__
-    return named
+    return functools.partial(code.globals.pop("forward"), SimpleNamespace(**attributes))
