@@ -54,6 +54,11 @@ class KvCacheConfig:
 class CudaGraphConfig:
     batch_sizes: list[int] | None = None
     max_batch_size: int | None = None
+    enable_padding: bool = True
+
+    def __post_init__(self) -> None:
+        if not flag("enable_padding", self.enable_padding):
+            raise OptionError("enable_padding=False is not supported: every step is padded to a graph's size.")
 
     def sizes(self, limit: int) -> list[int]:
         """Larger batches still replay a graph: that of the next token count."""

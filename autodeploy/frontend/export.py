@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import StringIO
 from os import PathLike
 from typing import Any
@@ -23,7 +23,7 @@ from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
 from autodeploy.frontend.single_token import require_same_code_for_one_token
 from autodeploy.frontend.skeleton import build_skeleton, describe, quiet_transformers
-from autodeploy.transforms.graph import arguments, attribute, calls, placeholders, val
+from autodeploy.transforms.graph import arguments, aten, attribute, calls, placeholders, val
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import load_weights
 from autodeploy.weights.recipes import Recipe
@@ -83,6 +83,9 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         info = describe(model, source)
         length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         gm = _trace(model, length)
+        if (rows := _position_rows(gm)) < length:  # the config states no context, or too long a one
+            info = replace(info, context_length=rows)
+            length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         if source.folder is None and runs_foreign_code(model):
             require_same_code_for_one_token(model)
     used = [str(node.target) for node in gm.graph.find_nodes(op="get_attr")]
@@ -95,6 +98,13 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
     gm.meta["loaded"] = set(recipes)  # a pass must not take these for constants
     files = {getattr(sys.modules.get(type(module).__module__), "__file__", None) or "" for module in model.modules()}
     return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length, files)
+
+
+def _position_rows(gm: GraphModule) -> int:
+    """The size of the smallest table that is looked up by position."""
+    positions = placeholders(gm.graph)[1]
+    tables = (arguments(node)["weight"] for node in calls(gm, aten.embedding) if node.args[1] is positions)
+    return min((len(val(table)) for table in tables), default=sys.maxsize)
 
 
 class _Logits(nn.Module):
@@ -142,6 +152,7 @@ def _trace(model: Any, length: int) -> GraphModule:
         if index not in windows:
             windows[index] = interfaces.window_of(masks[index][1], length)
         node.update_arg(4, windows[index])
+    interfaces.require_weights_unread(gm)
     _require_every_length(gm, length)
     gm.recompile()
     return gm

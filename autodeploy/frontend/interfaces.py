@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 from transformers.masking_utils import eager_mask
@@ -17,9 +18,11 @@ from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.attention import visible_keys
 from autodeploy.errors import UnsupportedModelError, first_line
 from autodeploy.frontend.edits import is_foreign
+from autodeploy.transforms.graph import ancestors, aten, is_op, module_of, writes
 
 NAME = "autodeploy"
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+_NO_WEIGHTS = -12_345
 _BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that eager attention is handed and does not read
 
 
@@ -81,7 +84,7 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor]:
     for name, argument in kwargs.items():
         if isinstance(argument, Tensor) and name not in _BOOKKEEPING:
             raise _refuse(module, f"passes the tensor `{name}` to attention, which is not supported")
@@ -91,7 +94,18 @@ def _attention(
     if index is None or _masks.get()[index].version != attention_mask._version:
         raise _refuse(module, "builds or edits its own attention mask, which is not supported")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    return ops.head_major_attention(query, key, value, scale, index, softcap and float(softcap), s_aux), None
+    # Not None, which code that reads the weights only when there are any would pass over.
+    weights = query.new_full((*query.shape[:3], key.shape[2]), _NO_WEIGHTS)
+    return ops.head_major_attention(query, key, value, scale, index, softcap and float(softcap), s_aux), weights
+
+
+def require_weights_unread(gm: GraphModule) -> None:
+    """The kernels never form attention weights."""
+    for node in ancestors([gm.graph.output_node(), *filter(writes, gm.graph.nodes)]):
+        if is_op(node, aten.new_full) and node.args[2] == _NO_WEIGHTS:
+            raise UnsupportedModelError(
+                f"Cannot compile this model: it reads the attention weights of {module_of(node)}."
+            )
 
 
 def window_of(predicate: Predicate, length: int) -> int | None:

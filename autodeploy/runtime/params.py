@@ -45,16 +45,17 @@ class SamplingParams:
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     logits_processor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
+    guided_decoding: None = None
 
     def __new__(cls, **options: Any) -> "SamplingParams":
-        if "guided_decoding" in options:
-            raise OptionError("guided_decoding is not supported. A logits_processor can constrain the output.")
         require_known("sampling parameter", options, cls)
         return super().__new__(cls)
 
     def checked(self, vocab_size: int) -> "SamplingParams":
         """A private copy with every value checked, and with collections in one form. Raises `OptionError`."""
         require_known("sampling parameter", vars(self), self)
+        if self.guided_decoding is not None:
+            raise OptionError("guided_decoding is not supported. A logits_processor can constrain the output.")
         own = copy.copy(self)
 
         def check(name: str, rule: Callable[..., Any], *bounds: Any, **options: Any) -> None:

@@ -63,6 +63,23 @@ def test_a_hook_that_writes_to_the_mask_is_refused():
         start(model)
 
 
+def test_a_hook_that_reads_attention_weights_is_refused():
+    def scale_by_peak(module, args, output):
+        return output if output[1] is None else (output[0] * output[1].amax((1, 3))[..., None], output[1])
+
+    model = one_layer()
+    model.model.layers[0].self_attn.register_forward_hook(scale_by_peak)
+    with pytest.raises(UnsupportedModelError, match=r"attention weights of model\.layers\.0\.self_attn"):
+        start(model)
+
+
+def test_a_table_of_positions_bounds_the_context():
+    model = one_layer("gpt2")
+    model.transformer.wpe = torch.nn.Embedding(20, 64)
+    with start(model) as llm:
+        assert len(llm.generate([3] * 15).outputs[0].token_ids) == 5
+
+
 def test_a_model_that_cannot_be_copied_is_refused():
     model = one_layer()
     model.lock = threading.Lock()

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from autodeploy import custom_ops as ops
-from autodeploy.custom_ops.triton import KERNELS, Launcher, Target
+from autodeploy.custom_ops.triton import KERNELS, Launcher, Target, unsupported
 
 TARGETS = {
     80: Target(80, 166912, 108),
@@ -75,5 +75,8 @@ if __name__ == "__main__":
     compiler = Compiler(TARGETS[capability], torch.device("cpu"))
     for dtype in (torch.bfloat16, torch.float32) if thorough else (torch.bfloat16,):
         for op, args in calls(dtype, thorough):
-            KERNELS[op](compiler, *args)
+            if op is ops.paged_attention and unsupported(op, dict(zip("qkv", args, strict=False)), compiler.target):
+                assert dtype == torch.float32 and args[0].shape[3] > 256
+            else:
+                KERNELS[op](compiler, *args)
     print(compiler.count, "kernels")

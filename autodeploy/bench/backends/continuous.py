@@ -22,7 +22,8 @@ class ContinuousBatches:
             allow_block_sharing=False,
         )
         if model.device.type == "cpu":
-            config.num_blocks = max(_CPU_CACHE_TOKENS, 2 * (setup.max_seq_len or 0)) // config.block_size
+            page_size = config.block_size or config.page_size  # renamed after transformers 5.17
+            config.num_blocks = max(_CPU_CACHE_TOKENS, 2 * (setup.max_seq_len or 0)) // page_size
             config.max_batch_tokens = config.max_batch_tokens or 1024
         generation = GenerationConfig(do_sample=False, eos_token_id=setup.eos_id)
         self._manager = model.init_continuous_batching(generation, config)
