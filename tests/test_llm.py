@@ -343,7 +343,8 @@ def test_closed_engines_give_back_their_threads_and_memory(llama_folder, how):
             engine = start(llama_folder)
             kept.append(engine.generate([3], exactly(2)))
             runner = engine._engine._runner
-            weights = vars(runner._program.body.args[0]).values()
+            weights = [value for value in vars(runner._program.body.args[0]).values() if torch.is_tensor(value)]
+            assert weights
             tensors = [weakref.ref(tensor) for tensor in (*runner.caches, *weights)]
             del runner, weights
             if how == "shutdown":
