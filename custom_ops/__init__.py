@@ -6,11 +6,12 @@ from autodeploy.custom_ops.linear import fused_linear
 from autodeploy.custom_ops.moe import expert_linear, moe, route
 from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
 from autodeploy.custom_ops.paged import paged_attention
-from autodeploy.custom_ops.registry import REFERENCES
+from autodeploy.custom_ops.registry import CACHED, REFERENCES
 from autodeploy.custom_ops.sampling import sample
 from autodeploy.custom_ops.step import CacheLayout, LayerCache, Step
 
 __all__ = [
+    "CACHED",
     "REFERENCES",
     "Activation",
     "CacheLayout",

@@ -9,6 +9,8 @@ _LIBRARY = torch.library.Library("autodeploy", "DEF")
 
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 """Op -> its torch implementation, which is also the CPU path. Calling it directly skips the dispatcher."""
+CACHED: set[Any] = set()
+"""The ops that keep something in the cache, and so must see every token."""
 
 
 def define_op(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -23,6 +25,8 @@ def define_op(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable
         op = getattr(torch.ops.autodeploy, name).default
         op.__doc__ = reference.__doc__
         REFERENCES[op] = reference
+        if mutates:
+            CACHED.add(op)
         return op
 
     return register

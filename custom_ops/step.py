@@ -11,6 +11,8 @@ from torch import Tensor
 SCRATCH_PAGE = 0
 SCRATCH_ROW = 0
 TILE_TOKENS = 128
+STATE_LINE = 512
+"""Elements of recurrent state that always lie in one page, if they start at a multiple of this."""
 
 
 class Step(NamedTuple):
@@ -26,7 +28,7 @@ class Step(NamedTuple):
     single_rows: Tensor  # the start of `rows`; its length bounds the number of singles
     tiles: Tensor  # (room, 2) int64: first token and token count, at most TILE_TOKENS; costliest first
     counts: Tensor  # (2,) int64: singles, tiles
-    page_table: Tensor  # (groups, rows, pages) int32
+    page_table: Tensor  # (groups, rows, pages) int32; the pages of recurrent state, if any, are the last group
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,19 @@ class CacheLayout:
     """Layers in groups that share a page table. All groups draw on one pool of equal pages.
 
     A page holds `depth` layers of one group, so a windowed group's page can serve a full group once it is given back.
+    A sequence's recurrent state is one float32 array for all layers, which takes a fixed number of those same pages.
     """
 
     layers: tuple[LayerCache, ...]
     dtype: torch.dtype
+    states: tuple[int, ...] = ()
+    """The elements that each recurrent op keeps for a sequence, in multiples of `STATE_LINE`."""
 
     @cached_property
     def depth(self) -> int:
         """Layers per group: the most that leaves under a sixteenth of the pool unused."""
         counts = Counter(layer.window for layer in self.layers).values()
-        sizes = range(max(counts), 0, -1)
+        sizes = range(max(counts, default=1), 0, -1)
         return next(size for size in sizes if sum(-count % size for count in counts) * 16 <= len(self.layers))
 
     @cached_property
@@ -78,26 +83,48 @@ class CacheLayout:
         return max(c.kv_heads * c.key_size for c in self.layers), max(c.kv_heads * c.value_size for c in self.layers)
 
     def page_bytes(self, page_size: int) -> int:
-        return self.depth * page_size * sum(self._widths) * self.dtype.itemsize
+        if not self.layers:
+            return self.state_bytes
+        unit = 4 * STATE_LINE if self.states else 1
+        return -(-self.depth * page_size * sum(self._widths) * self.dtype.itemsize // unit) * unit
+
+    @property
+    def state_bytes(self) -> int:
+        """For each sequence."""
+        return 4 * sum(self.states)
+
+    @property
+    def token_bytes(self) -> int:
+        """In each group."""
+        return self.depth * sum(self._widths) * self.dtype.itemsize if self.layers else 0
+
+    def state_pages(self, page_size: int) -> int:
+        return -(-self.state_bytes // self.page_bytes(page_size))
 
     def allocate(self, num_pages: int, page_size: int, device: torch.device) -> list[Tensor]:
-        """Keys, then values, for each layer in turn: uninitialised (pages, heads, page_size, size) views."""
-        keys, values = (
-            [torch.empty(num_pages, page_size * width, dtype=self.dtype, device=device) for _ in range(self.depth)]
-            for width in self._widths
-        )
+        """Keys, then values, for each layer in turn: uninitialised (pages, heads, page_size, size) views.
+
+        With recurrent state, a last (pages, elements) tensor is the same memory as float32.
+        """
+        sizes = [page_size * width for width in self._widths for _ in range(self.depth)] if self.layers else []
+        if self.states:
+            pool = [torch.empty(num_pages, self.page_bytes(page_size) // 4, dtype=torch.float32, device=device)]
+            slabs = list(pool[0].view(self.dtype)[:, : sum(sizes)].split(sizes, 1)) if sizes else []
+        else:
+            pool, slabs = [], [torch.empty(num_pages, size, dtype=self.dtype, device=device) for size in sizes]
         return [
-            slab[place][:, : layer.kv_heads * page_size * size].unflatten(1, (layer.kv_heads, page_size, size))
+            slab[:, : layer.kv_heads * page_size * size].unflatten(1, (layer.kv_heads, page_size, size))
             for layer, (_, place) in zip(self.layers, self.places, strict=True)
-            for slab, size in ((keys, layer.key_size), (values, layer.value_size))
-        ]
+            for slab, size in ((slabs[place], layer.key_size), (slabs[self.depth + place], layer.value_size))
+        ] + pool
 
     def for_one_sequence(self, length: int, device: torch.device) -> tuple[Step, list[Tensor]]:
         """A step and an empty cache with which a cached graph computes one whole sequence."""
-        groups = len(self.windows)
-        table = torch.zeros(groups, 2, 1, dtype=torch.int32)
-        table[:, 1, 0] = torch.arange(1, groups + 1)
+        groups, state_pages = len(self.windows), self.state_pages(length)
+        table = torch.zeros(groups + bool(state_pages), 2, max(state_pages, 1), dtype=torch.int32)
+        table[:groups, 1, 0] = torch.arange(1, groups + 1)
+        table[-1, 1, :state_pages] = groups + 1 + torch.arange(state_pages)
         tiles = torch.tensor([(first, min(TILE_TOKENS, length - first)) for first in range(0, length, TILE_TOKENS)])
         rows = torch.ones(length, dtype=torch.int64)
         step = (torch.arange(length), rows, rows[:1], tiles, torch.tensor([0, len(tiles)]), table)
-        return Step(*(x.to(device) for x in step)), self.allocate(groups + 1, length, device)
+        return Step(*(x.to(device) for x in step)), self.allocate(groups + state_pages + 1, length, device)

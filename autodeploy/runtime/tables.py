@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from autodeploy.custom_ops.step import SCRATCH_PAGE
+from autodeploy.custom_ops.step import SCRATCH_PAGE, CacheLayout
+from autodeploy.runtime.config import Limits
 from autodeploy.runtime.pages import PagePool
 
 
@@ -31,6 +32,17 @@ class Paging:
     windows: Sequence[int | None]
     """Of each cache group."""
     max_num_tokens: int
+    state_pages: int = 0
+    """For the recurrent state of one sequence."""
+
+    @staticmethod
+    def of(layout: CacheLayout, limits: Limits) -> "Paging":
+        return Paging(limits.page_size, layout.windows, limits.max_num_tokens, layout.state_pages(limits.page_size))
+
+    def table_shape(self, num_rows: int, max_seq_len: int) -> tuple[int, int, int]:
+        """Of `Step.page_table`."""
+        width = max(self.pages_per_group(max_seq_len) if self.windows else 0, self.state_pages)
+        return len(self.windows) + bool(self.state_pages), num_rows, width
 
     def pages_per_group(self, length: Any) -> Any:
         return (length + (self.page_size - 1)) // self.page_size
@@ -39,17 +51,21 @@ class Paging:
         """The most pages held at once on the way to `length` cached tokens. Takes an int or an array."""
         whole = self.pages_per_group(length)
         spans = (None if window is None else window + self.max_num_tokens for window in self.windows)
-        return sum(whole if span is None else np.minimum(whole, self.pages_per_group(span) + 1) for span in spans)
+        groups = (whole if span is None else np.minimum(whole, self.pages_per_group(span) + 1) for span in spans)
+        return sum(groups, self.state_pages)
 
 
 class PageTables:
-    """Row r holds `table[g, r, first[g, r] : end[r]]` in group g."""
+    """Row r holds `table[g, r, first[g, r] : end[r]]` in group g, and its state's pages while `end[r]` is not 0.
+
+    Recurrent state is known only at a sequence's end, so a model that has any reuses no prefix.
+    """
 
     def __init__(self, paging: Paging, num_pages: int, num_rows: int, max_seq_len: int, reuse: bool) -> None:
-        self.paging, self.pool, self._reuse = paging, PagePool(num_pages), reuse
+        self.paging, self.pool, self._reuse = paging, PagePool(num_pages), reuse and not paging.state_pages
         self._groups = len(paging.windows)
         self._windowed = [(group, window) for group, window in enumerate(paging.windows) if window is not None]
-        self.table = sparse_table(self._groups, num_rows, paging.pages_per_group(max_seq_len))
+        self.table = sparse_table(*paging.table_shape(num_rows, max_seq_len))
         self.first = np.zeros((self._groups, num_rows), np.int64)
         self.end = np.zeros(num_rows, np.int64)
         self._digests: list[list[bytes]] = [[] for _ in range(num_rows)]
@@ -57,15 +73,21 @@ class PageTables:
         self._changed: list[np.ndarray] = []
 
     def held(self, rows: Any) -> Any:
-        return self._groups * self.end[rows] - self.first[:, rows].sum(0)
+        state = self.paging.state_pages * (self.end[rows] > 0)
+        return self._groups * self.end[rows] - self.first[:, rows].sum(0) + state
 
     def grow(self, rows: np.ndarray, lengths: np.ndarray) -> bool:
         """Give each row room for its length, or change nothing if the pool cannot."""
         extra = self.paging.pages_per_group(lengths) - self.end[rows]
         if not (count := int(extra.sum())):
             return True
-        if count * self._groups > self.pool.available:
+        state_pages = self.paging.state_pages
+        starting = rows[(self.end[rows] == 0) & (extra > 0)] if state_pages else rows[:0]
+        if count * self._groups + len(starting) * state_pages > self.pool.available:
             return False
+        if len(starting):
+            columns = np.tile(np.arange(state_pages), len(starting))
+            self._place(starting.repeat(state_pages), columns, self.pool.take(len(columns)), [-1])
         self._place(rows.repeat(extra), ranges(self.end[rows], extra), self.pool.take(count * self._groups))
         self.end[rows] += extra
         return True
@@ -82,6 +104,8 @@ class PageTables:
     def clear(self, row: int) -> None:
         for group in range(self._groups):
             self.pool.release(self.table[group, row, self.first[group, row] : self.end[row]])
+        if self.paging.state_pages and self.end[row]:
+            self.pool.release(self.table[-1, row, : self.paging.state_pages])
         self.first[:, row] = self.end[row] = self._num_named[row] = 0
         self._digests[row] = []
 
@@ -124,9 +148,11 @@ class PageTables:
             self.pool.name(self.table[group, row, start:end].tolist(), self._keys(row, group, start, end))
         self._num_named[row] = end
 
-    def _place(self, rows: Any, columns: np.ndarray, pages: np.ndarray) -> None:
-        _, num_rows, width = self.table.shape
-        indices = (np.arange(self._groups)[:, None] * (num_rows * width) + (rows * width + columns)).reshape(-1)
+    def _place(self, rows: Any, columns: np.ndarray, pages: np.ndarray, groups: Any = None) -> None:
+        """In `groups`, which default to those of attention."""
+        groups = slice(self._groups) if groups is None else groups
+        count, num_rows, width = self.table.shape
+        indices = (np.arange(count)[groups, None] * (num_rows * width) + (rows * width + columns)).reshape(-1)
         self.table.reshape(-1)[indices] = pages.reshape(-1)
         self._changed.append(indices)
 
