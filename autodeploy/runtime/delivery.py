@@ -1,5 +1,6 @@
 """Hands a step's results to their requests, and decides when each ends. Most rows cost no Python until then."""
 
+import time
 import traceback
 
 import numpy as np
@@ -13,13 +14,19 @@ from autodeploy.runtime.request import Completion, Request
 from autodeploy.runtime.sampler import read_logprobs
 from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
 
+# An update costs its reader some tens of microseconds with the GIL held, which the engine's thread then waits for.
+UPDATES_PER_S = 10_000
+MIN_UPDATES_PER_STEP = 32
+
 
 class Delivery:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         num_rows = len(scheduler.length)
-        self._watched = np.zeros(num_rows, bool)  # rows with something to do for every token
-        self._only_streamed = np.zeros(num_rows, bool)
+        self._inspected = np.zeros(num_rows, bool)  # rows with something to do for every token
+        self._streamed = np.zeros(num_rows, bool)
+        self._updated_s = np.zeros(num_rows)  # when a streamed row's reader was last woken; 0: not yet
+        self._delivered_s = 0.0
         self._stop_ids = np.full((num_rows, 1), NOT_FINITE)
         self.processed: set[Completion] = set()
         """The sequences with Python logits processors that have started and not ended."""
@@ -30,11 +37,8 @@ class Delivery:
     def seat(self, seated: list[tuple[int, Sequence]]) -> None:
         for row, (request, completion) in seated:
             params, count = request.params, len(request.stop_ids)
-            inspected = bool(params.stop) or params.logprobs is not None
-            self._watched[row], self._only_streamed[row] = (
-                request.streaming or inspected,
-                request.streaming and not inspected,
-            )
+            self._inspected[row] = bool(params.stop) or params.logprobs is not None
+            self._streamed[row], self._updated_s[row] = request.streaming, 0
             if (missing := count + 1 - self._stop_ids.shape[1]) > 0:
                 self._stop_ids = np.pad(self._stop_ids, ((0, 0), (0, missing)), constant_values=NOT_FINITE)
             self._stop_ids[row] = NOT_FINITE
@@ -53,29 +57,37 @@ class Delivery:
         rows, tokens = batch.pick_rows[lines], tokens[lines]
         ended = scheduler.record(rows, tokens) | (self._stop_ids[rows] == tokens[:, None]).any(1)
         self.generated_tokens += len(rows)
-        if not (busy := ended | self._watched[rows]).any():
-            return
-        only_streamed = self._only_streamed[rows] & ~ended
-        for row, token in zip(rows[only_streamed].tolist(), tokens[only_streamed].tolist(), strict=True):
-            request, completion = scheduler.sequences[row]
-            completion.tokens.append(token)
-            self.changed.add(request)
-        busy &= ~only_streamed
-        for line, row, token, last in zip(*(x[busy].tolist() for x in (lines, rows, tokens, ended)), strict=True):
-            if (sequence := scheduler.sequences.get(row)) is None:  # a sibling failed the request just now
-                continue
-            if token == NOT_FINITE:
-                scheduler.known[row] -= 1
-                self.end(sequence.request, _not_finite())
-            else:
-                self._deliver_token(row, sequence, token, last, None if scores is None else scores[line])
+        if (busy := ended | self._inspected[rows]).any():
+            for line, row, token, last in zip(*(x[busy].tolist() for x in (lines, rows, tokens, ended)), strict=True):
+                if (sequence := scheduler.sequences.get(row)) is None:  # a sibling failed the request just now
+                    continue
+                if token == NOT_FINITE:
+                    scheduler.known[row] -= 1
+                    self.end(sequence.request, _not_finite())
+                else:
+                    self._deliver_token(row, sequence, token, last, None if scores is None else scores[line])
+        if len(streams := rows[self._streamed[rows] & ~ended]):
+            self._update(streams)
+
+    def _update(self, rows: np.ndarray) -> None:
+        """Pass on every first token, and then the tokens of as many rows as the time allows, longest waiting first."""
+        scheduler, now_s = self._scheduler, time.monotonic()
+        count = max(MIN_UPDATES_PER_STEP, int((now_s - self._delivered_s) * UPDATES_PER_S))
+        if count < len(rows):
+            updated_s = self._updated_s[rows]
+            rows = rows[updated_s.argsort()[: count + np.count_nonzero(updated_s == 0)]]
+        self._updated_s[rows] = self._delivered_s = now_s
+        for row in rows.tolist():
+            if (sequence := scheduler.sequences.get(row)) is not None:
+                scheduler.flush(row)
+                self.changed.add(sequence.request)
 
     def _deliver_token(self, row: int, sequence: Sequence, token: int, last: bool, scores: np.ndarray | None) -> None:
         request, completion = sequence
         params = request.params
         if params.logprobs is not None and scores is not None:
             completion.logprobs.append(read_logprobs(scores.tolist(), token, params.logprobs))
-        if self._watched[row]:
+        if self._inspected[row]:
             completion.tokens.append(token)
         stop: str | int | None = None
         if completion.text is not None:
@@ -86,8 +98,6 @@ class Delivery:
         if last or stop is not None:
             completion.stop_reason = stop
             self._finish(sequence, "stop" if stop is not None or token in request.stop_ids else "length")
-        if request.streaming:
-            self.changed.add(request)
 
     def _deliver_prompt_scores(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray) -> None:
         for line in range(batch.num_sampled, len(batch.picks)):
@@ -108,7 +118,7 @@ class Delivery:
         if reason == "cancelled" and completion.text is not None:
             completion.text.feed([], last=True, may_stop=False)
         completion.finish_reason = reason
-        if request.done:
+        if request.streaming or request.done:
             self.changed.add(request)
 
     def end(self, request: Request, error: BaseException | None = None) -> None:

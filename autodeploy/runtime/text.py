@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 _BROKEN = "\ufffd"
 _CONTEXT_TOKENS = 6
@@ -18,11 +18,14 @@ class Detokenizer:
         self._tokenizer, self._prompt, self._skip = tokenizer, list(prompt), skip_special_tokens
         self._context = self._prompt[-_CONTEXT_TOKENS:]  # whether a word gets its leading space depends on it
         self._held: list[int] = []
+        self._joins_bytes = isinstance(tokenizer.decoder, ByteLevel)  # with other decoders, grouping can matter
         self._stream: DecodeStream | None = None
 
     def feed(self, tokens: list[int], last: bool) -> str:
         if last and not self._held and _BROKEN not in (text := self._continuation(tokens)):
             return text
+        if self._joins_bytes and len(tokens) > 1 and not self._held and (whole := self._step_all(tokens)):
+            return whole
         pieces = [self._step(token) for token in tokens]
         return "".join(pieces) + (self._release(len(self._held)) if last else "")
 
@@ -43,6 +46,15 @@ class Detokenizer:
         before = self._whole_context()
         text = self._decode(self._context + tokens)
         return text[len(before) :] if text.startswith(before) else self._decode(tokens)
+
+    def _step_all(self, tokens: list[int]) -> str | None:
+        """The usual case, in one call. None if the tokens have to go one by one."""
+        self._stream = self._stream or DecodeStream([], self._skip)
+        if not (piece := self._stream.step(self._tokenizer, tokens)):
+            self._stream = None
+            return None
+        self._context = (self._context + tokens)[-_CONTEXT_TOKENS:]
+        return piece
 
     def _step(self, token: int) -> str:
         self._held.append(token)
@@ -88,6 +100,9 @@ class Text:
     def feed(self, tokens: list[int], last: bool, may_stop: bool = True) -> str | None:
         """Returns the stop string that these tokens complete, if any."""
         self.num_tokens += len(tokens)
+        if not self._stops:
+            self.visible += self._detokenizer.feed(tokens, last)
+            return None
         seen, text = len(self._pending), self._pending + self._detokenizer.feed(tokens, last)
         starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
         if may_stop and (found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]):

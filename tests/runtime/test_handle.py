@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from autodeploy import EngineError
+from autodeploy.runtime import delivery
 from support.engines import PATIENCE_S, HashEngine, eventually, exactly
 
 
@@ -44,6 +45,22 @@ def test_a_stream_yields_each_token_as_it_comes_and_the_tenth_behaves_as_the_fir
             assert [len(result.outputs[0].token_ids_diff) for result in stream[:3]] == [1, 1, 1]
             assert_whole_stream(rig, stream, 4)
             assert list(handle) == []
+
+
+def test_many_streams_take_turns_but_no_first_token_waits(monkeypatch):
+    monkeypatch.setattr(delivery, "UPDATES_PER_S", 0)
+    monkeypatch.setattr(delivery, "MIN_UPDATES_PER_STEP", 1)
+    with HashEngine() as rig:
+        gate, handles = rig.gate(), rig.submit_all([[3], [4], [5]], exactly(12), streaming=True)
+        gate.wait()
+        lengths = []
+        for _ in range(7):
+            gate.step()
+            lengths.append(sorted(len(handle.outputs[0].token_ids) for handle in handles))
+        assert lengths == [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [3, 4, 5], [4, 5, 6], [5, 6, 7]]
+        gate.open()
+        for handle in handles:
+            assert_whole_stream(rig, list(handle), 12)
 
 
 def test_a_request_that_is_not_streamed_yields_only_its_final_result(rig):

@@ -58,7 +58,8 @@ def test_byte_level_text_equals_the_librarys_even_when_bytes_are_invalid():
     for _ in range(500):
         tokens = chance.choices(chance.choice([high, range(SIZE)]), k=chance.randint(1, 60))
         expected = tokenizer.backend_tokenizer.decode(tokens)
-        assert "".join(pieces(tokenizer, [BOS], [[token] for token in tokens])) == expected, tokens
+        for groups in groupings(chance, tokens):
+            assert "".join(pieces(tokenizer, [BOS], groups)) == expected, groups
 
 
 def test_invalid_bytes_are_not_held_back_for_long(tokenizer):
