@@ -69,7 +69,7 @@ def _localise_sizes(gm: GraphModule, tokens: Any) -> None:
 
 
 def _split(gm: GraphModule, tokens: Any) -> tuple[list[Node], list[Node], list[Node]]:
-    """The body, the values that it hands over, and the head. Only attention needs the tokens that yield no logits."""
+    """The body, the values that it hands over, and the head. Only cached ops need the tokens that yield no logits."""
 
     def has_a_row_per_token(node: Node) -> bool:
         if not is_tensor(node) or not (axes := dynamic_axes(node)):
@@ -77,7 +77,7 @@ def _split(gm: GraphModule, tokens: Any) -> tuple[list[Node], list[Node], list[N
         return shape(node)[axes[0]] == tokens and math.prod(shape(node)[: axes[0]]) == 1
 
     dynamic = [node for node in gm.graph.nodes if node.op == "call_function" and not is_static(node)]
-    needed = calls(gm, ops.paged_attention)
+    needed = calls(gm, *ops.CACHED)
     while True:
         inside = set(ancestors(needed))
         head = [node for node in dynamic if node not in inside]

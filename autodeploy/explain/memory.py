@@ -33,16 +33,16 @@ class MemoryPlan:
 
     @property
     def paging(self) -> Paging:
-        return Paging(self.limits.page_size, self.layout.windows, self.limits.max_num_tokens)
+        return Paging.of(self.layout, self.limits)
 
     @property
     def token_bytes(self) -> int:
         """While the token is within every window."""
-        return len(self.layout.windows) * self.layout.page_bytes(1)
+        return len(self.layout.windows) * self.layout.token_bytes
 
     @property
     def num_tokens(self) -> int:
-        return self.num_pages // len(self.layout.windows) * self.limits.page_size
+        return self.num_pages // max(len(self.layout.windows), 1) * self.limits.page_size
 
     def require_fit(self, model: CompiledModel, options: Options) -> None:
         """Raise what the engine would."""
@@ -88,7 +88,7 @@ def memory_table(plan: MemoryPlan) -> Table:
     limits, windows, page_bytes = plan.limits, plan.layout.windows, plan.layout.page_bytes(plan.limits.page_size)
     per_token = "exact"
     if any(windows):
-        per_token += f"; {in_units(windows.count(None) * plan.layout.page_bytes(1))} once it has left the windows"
+        per_token += f"; {in_units(windows.count(None) * plan.layout.token_bytes)} once it has left the windows"
     sequence_pages = int(plan.paging.peak_pages(limits.max_seq_len - 1))
     rows = [
         ("Weights", in_units(plan.weight_bytes), "exact, with position tables"),
@@ -97,8 +97,12 @@ def memory_table(plan: MemoryPlan) -> Table:
         ("Free memory", in_units(plan.free_bytes), "now, before loading"),
         ("Activations", in_units(plan.step_bytes), f"estimate: the largest op at {limits.max_num_tokens:,} tokens"),
         ("Cache pool", in_units(plan.num_pages * page_bytes), f"estimate: {plan.num_pages:,} pages"),
-        ("Tokens that fit", f"{plan.num_tokens:,}", "estimate: all sequences together"),
     ]
+    if windows:
+        rows.append(("Tokens that fit", f"{plan.num_tokens:,}", "estimate: all sequences together"))
+    if state_pages := plan.paging.state_pages:
+        rows.insert(2, ("State per sequence", in_units(state_pages * page_bytes), "exact: recurrent layers"))
+        rows.append(("States that fit", f"{plan.num_pages // state_pages:,}", "estimate: tokens share their pool"))
     notes = []
     if 0 < plan.num_pages < sequence_pages:
         notes.append(f"The pool is too small for one sequence of {limits.max_seq_len:,} tokens.")
