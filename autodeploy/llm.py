@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from autodeploy.compile.cache import compile_model
+from autodeploy.compile.kernels import flashinfer_is_ready
 from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
 from autodeploy.errors import OptionError
 from autodeploy.frontend.hub import find_model
@@ -52,6 +53,8 @@ class LLM:
         if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
             with phases("Load the tokenizer"):
                 self._tokenizer = find_tokenizer(source, tokenizer, chosen.compile_cache)
+        if chosen.may_add_flashinfer and flashinfer_is_ready(compiled, chosen.device):
+            chosen.attn_backend = "triton+flashinfer"
         self._engine = start_engine(compiled, checkpoint, chosen, phases)
         self._close = weakref.finalize(self, _close, self._engine, chosen.device)
 

@@ -1,6 +1,7 @@
 """The options of `LLM`: their names, checks and defaults. docs/api.md describes each."""
 
 import dataclasses
+import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from autodeploy.runtime.graphs import batch_sizes
 from autodeploy.validation import choice, flag, integer, number, require_known
 
 COMPILE_BACKENDS = ("torch-simple", "torch-compile", "torch-cudagraph", "torch-opt")
+ATTN_BACKENDS = ("torch", "triton", "flashinfer", "triton+flashinfer")
 DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
     **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
@@ -146,19 +148,22 @@ class Options:
         self.kv_cache_config = _section("kv_cache_config", self.kv_cache_config, KvCacheConfig)
 
     def _choose_backends(self, on_gpu: bool) -> None:
-        if self.attn_backend == "flashinfer":
-            raise OptionError("attn_backend='flashinfer' is not supported. Use 'triton'.")
+        self.may_add_flashinfer = on_gpu and self.attn_backend is None
         kernels = self.attn_backend or ("triton" if on_gpu else "torch")
-        self.attn_backend = choice("attn_backend", kernels, ("torch", "triton"))
+        self.attn_backend = choice("attn_backend", kernels, ATTN_BACKENDS)
+        if "flashinfer" in kernels and not on_gpu:
+            raise OptionError(f"attn_backend={kernels!r} needs a CUDA device. Use 'torch'.")
+        if "flashinfer" in kernels and not importlib.util.find_spec("flashinfer"):
+            raise OptionError("FlashInfer is not installed. In the checkout, run: pip install '.[flashinfer]'")
         if kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
             raise OptionError("attn_backend='triton' needs a CUDA device. Use 'torch'.")
-        can_capture = on_gpu and kernels == "triton"
+        can_capture = on_gpu and kernels != "torch"
         backend = self.compile_backend or ("torch-opt" if can_capture else "torch-simple")
         self.compile_backend = choice("compile_backend", backend, COMPILE_BACKENDS)
         if self.uses_graphs and not can_capture:
             raise OptionError(
                 f"compile_backend={backend!r} captures CUDA graphs, which needs a CUDA device and "
-                "attn_backend='triton'. Use 'torch-simple' or 'torch-compile'."
+                "an attn_backend other than 'torch'. Use 'torch-simple' or 'torch-compile'."
             )
         if self.uses_graphs or self.cuda_graph_config is not None:
             self.cuda_graph_config = _section("cuda_graph_config", self.cuda_graph_config, CudaGraphConfig)

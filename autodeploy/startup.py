@@ -6,7 +6,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from autodeploy.compile.lowering import Kernels, TritonKernels, column_major_weights, lower, require_support
+from autodeploy.compile.kernels import Kernels, TritonKernels, kernels_for
+from autodeploy.compile.lowering import lower, require_support
 from autodeploy.compile.model import CompiledModel
 from autodeploy.errors import NotEnoughMemoryError
 from autodeploy.options import Options
@@ -19,25 +20,16 @@ from autodeploy.runtime.sampler import Sampler
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.tables import PageTables, Paging
 from autodeploy.weights.checkpoint import Checkpoint
-from autodeploy.weights.loading import load_weights
+from autodeploy.weights.loading import loading_weights
 
 
 def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases) -> Engine:
     device, limits = options.device, options.limits(model.max_seq_len)
     with _memory_errors(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernels = TritonKernels(device) if options.attn_backend == "triton" else Kernels()
+        kernels = kernels_for(options.attn_backend, device)
         require_support(model, kernels)
         require_room(model, device)
-        with phases("Load the weights", model.weight_bytes) as advance:
-            transposed = column_major_weights(model, kernels, device)
-            weights = load_weights(model.recipes, checkpoint, model.constants, device, advance, transposed)
-        program = lower(model, weights, kernels, device, options.uses_compile)
-        runner = Runner(program, limits)
-        if device.type == "cuda" or options.uses_compile:
-            in_parallel = isinstance(kernels, TritonKernels) and device.type == "cuda"
-            with phases("Compile the kernels"), kernels.launcher.compiling() if in_parallel else nullcontext():  # type: ignore[attr-defined]
-                runner.visit_sizes()
-
+        runner = _load(model, checkpoint, kernels, limits, options, phases)
         with phases("Allocate the cache"):
             paging = Paging(limits.page_size, model.cache_layout.windows, limits.max_num_tokens)
             capacity = pool_capacity(model, runner, paging, limits, options)
@@ -49,7 +41,32 @@ def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options,
             with phases("Capture CUDA graphs", len(runner.plan())) as advance:
                 runner.capture(advance)
     tables = PageTables(paging, capacity + 1, limits.max_batch_size + 1, limits.max_seq_len, limits.reuse_prefixes)
-    return Engine(runner, Scheduler(limits, tables, program.vocab_size), limits)
+    return Engine(runner, Scheduler(limits, tables, model.info.vocab_size), limits)
+
+
+def _load(
+    model: CompiledModel, checkpoint: Checkpoint, kernels: Kernels, limits: Limits, options: Options, phases: Phases
+) -> Runner:
+    """On a GPU, the kernels compile while the weights load."""
+    device, on_gpu = options.device, options.device.type == "cuda"
+    with phases("Load FlashInfer") if "flashinfer" in options.attn_backend else nullcontext():
+        planner = kernels.start(model, limits)
+    with loading_weights(model.recipes, checkpoint, model.constants, device) as (weights, wait):
+
+        def finish_loading() -> None:
+            with phases("Load the weights", model.weight_bytes) as advance:
+                wait(advance)
+
+        if not on_gpu:
+            finish_loading()
+        runner = Runner(lower(model, weights, kernels, device, options.uses_compile), limits, planner)
+        if on_gpu or options.uses_compile:
+            in_parallel = isinstance(kernels, TritonKernels) and on_gpu
+            with phases("Compile the kernels"), kernels.launcher.compiling() if in_parallel else nullcontext():  # type: ignore[attr-defined]
+                runner.visit_sizes()
+        if on_gpu:
+            finish_loading()
+    return runner
 
 
 @contextmanager
@@ -86,6 +103,11 @@ def pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits: 
     )
     asked = most if cache.max_tokens else int(paging.peak_pages(options.max_seq_len or 0))
     reserved = Sampler.extra_bytes(num_rows, model.info.vocab_size) + 4 * num_rows * per_sequence
+    if options.attn_backend == "triton+flashinfer" and limits.capture:  # its steps run outside the graphs' memory
+        torch.cuda.empty_cache()
+        reserved += free_bytes(options.device)
+        runner.rehearse()
+        reserved -= free_bytes(options.device)
     available = pool_bytes(
         options.device, runner.rehearse, cache.free_gpu_memory_fraction, reserved, (asked + 1) * page_bytes
     )

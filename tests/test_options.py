@@ -20,7 +20,7 @@ from autodeploy.options import Options
         ({"revision": 3}, "revision must be"),
         ({"world_size": 2}, "world_size=2 is not supported"),
         ({"speculative_config": {}}, "not supported"),
-        ({"attn_backend": "flashinfer"}, "not supported"),
+        ({"attn_backend": "flashinfer", "device": "cpu"}, "needs a CUDA device"),
         ({"compile_backend": "torch-opts"}, "Did you mean 'torch-opt'"),
         ({"compile_backend": "torch-opt", "device": "cpu"}, "needs a CUDA device"),
         ({"trust_remote_code": "no"}, "True or False"),

@@ -8,50 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from autodeploy import custom_ops as ops
 from autodeploy.compile.islands import Island, compile_islands
+from autodeploy.compile.kernels import Kernels
 from autodeploy.compile.model import CompiledModel
+from autodeploy.custom_ops import cpu
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.runtime.config import Program
 
 _LINEAR = torch.ops.aten.linear.default
-
-
-class Kernels:
-    """The ops' torch references."""
-
-    name = "torch"
-
-    def refusal(self, node: Node) -> str | None:
-        return None
-
-    def implementation(self, op: Any) -> Callable[..., Any]:
-        return ops.REFERENCES.get(op, torch.nn.functional.linear if op is _LINEAR else op)
-
-
-class TritonKernels(Kernels):
-    name = "triton"
-
-    def __init__(self, device: torch.device) -> None:
-        from autodeploy.custom_ops import triton
-
-        self._triton = triton
-        self.launcher = triton.Launcher(triton.Target.of(device), device)
-
-    def refusal(self, node: Node) -> str | None:
-        if node.target not in self._triton.KERNELS:
-            return None
-        names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-        given = dict(zip(names, node.args, strict=False)) | node.kwargs
-        return self._triton.unsupported(node.target, map_arg(given, lambda x: x.meta.get("spec")), self.launcher.target)  # type: ignore
-
-    def implementation(self, op: Any) -> Callable[..., Any]:
-        if op not in self._triton.KERNELS:
-            return super().implementation(op)
-        return functools.partial(self._triton.KERNELS[op], self.launcher)
+_MATRIX_ARGUMENTS: dict[Any, tuple[int, ...]] = {
+    _LINEAR: (1,),
+    ops.fused_linear: (1,),
+    ops.expert_linear: (2,),
+    ops.moe: (3, 4),
+}
+_PACKED = "_packed"
 
 
 def has_kernel(node: Node) -> bool:
@@ -63,25 +38,33 @@ def has_kernel(node: Node) -> bool:
     return node.target in ops.REFERENCES and node.target is not ops.rope
 
 
-def column_major_weights(model: CompiledModel, kernels: Kernels, device: torch.device) -> set[str]:
-    """With few tokens, a CPU's float32 product is up to twice as fast when the outputs are the weight's inner axis."""
-    if device.type != "cpu" or isinstance(kernels, TritonKernels):
-        return set()
-    matrices = {_LINEAR: (1,), ops.fused_linear: (1,), ops.expert_linear: (2,), ops.moe: (3, 4)}
-    products = (node for node in (*model.body.nodes, *model.head.nodes) if has_kernel(node))
-    weights = (node.args[index] for node in products for index in matrices.get(node.target, ()))
-    return {str(x.target) for x in weights if x.op == "get_attr" and x.meta["spec"].dtype == torch.float32}
+def _matrices(node: Node) -> list[Node]:
+    """The weights that a node multiplies by."""
+    places = _MATRIX_ARGUMENTS.get(node.target, ()) if has_kernel(node) else ()
+    return [x for index in places if isinstance(x := node.args[index], Node) and x.op == "get_attr"]
+
+
+def _pack_matrices(model: CompiledModel, weights: dict[str, Any]) -> None:
+    """Add each matrix in a CPU's layout, and drop the plain one unless it has another use, such as an embedding."""
+    nodes = (*model.body.nodes, *model.head.nodes)
+    plain = {x.target for node in nodes for x in node.all_input_nodes if x not in _matrices(node)}
+    for name in dict.fromkeys(str(x.target) for node in nodes for x in _matrices(node)):
+        weights[name + _PACKED] = cpu.pack(weights[name] if name in plain else weights.pop(name))
 
 
 def require_support(model: CompiledModel, kernels: Kernels) -> None:
     for node in (*model.body.nodes, *model.head.nodes):
         if has_kernel(node) and (reason := kernels.refusal(node)):
-            raise UnsupportedModelError(f"Cannot run `{node.name}`: {reason}. attn_backend='torch' runs it, slowly.")
+            remedy = "Use attn_backend='triton'" if "FlashInfer" in reason else "attn_backend='torch' runs it, slowly"
+            raise UnsupportedModelError(f"Cannot run `{node.name}`: {reason}. {remedy}.")
 
 
 def lower(
-    model: CompiledModel, weights: Mapping[str, Tensor], kernels: Kernels, device: torch.device, use_compile: bool
+    model: CompiledModel, weights: dict[str, Tensor], kernels: Kernels, device: torch.device, use_compile: bool
 ) -> Program:
+    """It takes `weights` over. On a GPU it does not read them, so they may still be loading."""
+    if device.type == "cpu" and type(kernels) is Kernels:
+        _pack_matrices(model, weights)
     body, head = (_function(graph, weights, kernels, device, use_compile) for graph in (model.body, model.head))
     axes = [node.meta["spec"].shape.index(-1) for node in model.head.find_nodes(op="placeholder")]
     logits_width = min(model.head.output_node().all_input_nodes[0].meta["spec"].shape[-1], model.info.vocab_size)
@@ -106,8 +89,14 @@ def _function(
         if has_kernel(node) or isinstance(node.target, Island):
             attributes[node.name] = kernels.implementation(node.target)
             with graph.inserting_before(node):
+                for matrix in _matrices(node):
+                    if (name := f"{matrix.target}{_PACKED}") in weights:
+                        node.replace_input_with(matrix, graph.get_attr(name))
                 node.args = (graph.get_attr(node.name), *node.args)
             node.target = operator.call
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
     code = graph.python_code("self")
     exec(compile(code.src, "<autodeploy program>", "exec"), code.globals)
     return functools.partial(code.globals.pop("forward"), SimpleNamespace(**attributes))

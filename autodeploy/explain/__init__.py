@@ -3,7 +3,8 @@
 from os import PathLike
 from typing import Any
 
-from autodeploy.compile.lowering import Kernels, TritonKernels, require_support
+from autodeploy.compile.kernels import kernels_for
+from autodeploy.compile.lowering import require_support
 from autodeploy.compile.pipeline import plan_passes
 from autodeploy.compile.staging import stage
 from autodeploy.errors import NotEnoughMemoryError, UnsupportedModelError
@@ -46,7 +47,7 @@ def _fill(result: Explanation, source: ModelSource, options: Options) -> None:
         for function in plan_passes(options.transforms, exported.max_seq_len):  # singly, to keep those before a refusal
             result.reports += run_passes(exported.gm, [function])
         model = stage(exported)
-    kernels = TritonKernels(options.device) if options.attn_backend == "triton" else Kernels()
+    kernels = kernels_for(options.attn_backend, options.device)
     result.kernels = choose_kernels(model, result.reports[-1].after, kernels, options.uses_compile)
     result.memory = plan_memory(model, options)
     require_support(model, kernels)

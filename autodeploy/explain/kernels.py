@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from autodeploy import custom_ops as ops
 from autodeploy.compile.islands import find_islands
-from autodeploy.compile.lowering import Kernels, has_kernel
+from autodeploy.compile.kernels import Kernels
+from autodeploy.compile.lowering import has_kernel
 from autodeploy.compile.model import CompiledModel
 from autodeploy.transforms.display.table import Row, Table
 from autodeploy.transforms.graph import arguments, op_name, parameters

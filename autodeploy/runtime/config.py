@@ -3,12 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops import CacheLayout
 
 _MIN_LOGIT_ROWS = 256  # prompt logprobs advance by the rows that sampling leaves free
+
+Planner = Callable[[np.ndarray, np.ndarray, int | None, Tensor], bool]
+"""For kernels that plan on the host: `(positions, rows, num_singles, page_table)` to whether a graph may run the step.
+
+`num_singles` is None for a step with no room for tiles.
+"""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.paged import PlannedStep
-from autodeploy.runtime.config import Limits, Program
+from autodeploy.runtime.config import Limits, Planner, Program
 from autodeploy.runtime.graphs import Graphs, token_counts
 from autodeploy.runtime.sampler import MAX_SCORES, PLAIN, Sampler, Stages
 from autodeploy.runtime.scheduler import Batch
@@ -41,8 +41,8 @@ class Launched:
 class Runner:
     """A step is the body on all tokens, then the head and the sampler on the picks. Each is padded on its own."""
 
-    def __init__(self, program: Program, limits: Limits) -> None:
-        self._program, self._limits = program, limits
+    def __init__(self, program: Program, limits: Limits, planner: Planner | None = None) -> None:
+        self._program, self._limits, self._planner = program, limits, planner
         device, num_rows = program.device, limits.max_batch_size + 1
         self.stream = lend_stream(device, self) if device.type == "cuda" else None
         with self.on_device():
@@ -101,20 +101,23 @@ class Runner:
             for least, limit in zip((16, 1, 1), most, strict=True)
         )
         with self.on_device():
-            for function in self._steps(*sizes).values():
+            for key, function in self._steps(*sizes).items():
+                self._prepare(key)
                 function()
 
     def rehearse(self) -> None:
         """Run the largest step, all padding. The memory that it takes stays in torch's cache."""
         with self.on_device():
-            self._body(Shape(self._limits.max_num_tokens, True))
+            self._prepare(largest := Shape(self._limits.max_num_tokens, True))
+            self._body(largest)
             self._head(self._limits.max_logit_rows, PLAIN)
 
     def capture(self, on_progress: Callable[[int], None] = lambda count: None) -> None:
         with self.on_device():
             self._graphs = Graphs(self._program.device)
             for key, function in self.plan().items():
-                self._graphs.capture(key, function)
+                if self._prepare(key):
+                    self._graphs.capture(key, function)
                 on_progress(1)
 
     def launch(self, batch: Batch, edit: Edit | None = None) -> Launched:
@@ -130,7 +133,7 @@ class Runner:
             self._page_table.put_(indices, pages.int())
 
         tokens = scores = None
-        self._graphs.replay(shape) if self._graphs else self._body(shape)
+        self._graphs.replay(shape) if self._prepare(shape) and self._graphs else self._body(shape)
         if lines:
             tokens, scores = (
                 self._replay_head(lines, stages) if self._graphs and not edit else self._head(lines, stages, edit)
@@ -140,6 +143,14 @@ class Runner:
         if done := self._events[0]:
             done.record(self.stream)
         return Launched(batch, tokens, scores, done)
+
+    def _prepare(self, key: Hashable) -> bool:
+        """Let the planner see the staged step. Returns whether a graph may run it."""
+        if self._planner is None or not isinstance(key, Shape):
+            return True
+        fields = self._staging.host_fields(key)
+        num_singles = int(fields.counts[0]) if key.mixed else None
+        return self._planner(fields.positions, fields.rows, num_singles, self._page_table)
 
     def _replay_head(self, lines: int, stages: Stages) -> Any:
         assert self._graphs is not None

@@ -66,6 +66,10 @@ class Staging:
     def fields(self, shape: Shape) -> Fields:
         return self._fields(self._device, shape)
 
+    def host_fields(self, shape: Shape) -> Fields:
+        """Of the step that was written last."""
+        return self._fields(self._hosts[self._turn].numpy(), shape)
+
     def draws(self, lines: int) -> torch.Tensor:
         return self._draws(self._device, lines)
 

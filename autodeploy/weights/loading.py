@@ -1,7 +1,8 @@
 """Follows recipes. Each checkpoint tensor is copied straight into its place in the final one."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,33 +17,41 @@ _GPU_READERS = 8  # page faults on the mapped file, not the bus, limit one threa
 
 
 def load_weights(
-    recipes: Mapping[str, Recipe],
-    checkpoint: Checkpoint,
-    constants: Mapping[str, Tensor],
-    device: torch.device,
-    on_bytes: Callable[[int], None] = lambda count: None,
-    column_major: Collection[str] = (),
+    recipes: Mapping[str, Recipe], checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device
 ) -> dict[str, Tensor]:
-    """A fresh tensor for each recipe: contiguous, or its transpose if named in `column_major`. Equal ones share."""
-    cook = _Cook(checkpoint, constants, device)
-    transposed = {recipes[name] for name in column_major}
-    tensors = {recipe: _empty(recipe, device, recipe in transposed) for recipe in dict.fromkeys(recipes.values())}
-    pieces = [piece for recipe, tensor in tensors.items() for piece in _pieces(tensor, recipe)]
+    """A fresh, contiguous tensor for each recipe. Equal ones share."""
+    with loading_weights(recipes, checkpoint, constants, device) as (weights, wait):
+        wait(lambda count: None)
+    return weights
+
+
+@contextmanager
+def loading_weights(
+    recipes: Mapping[str, Recipe], checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device
+) -> Iterator[tuple[dict[str, Tensor], Callable[[Callable[[int], None]], None]]]:
+    """The weights, and `wait(on_bytes)`. Until that returns, their floats hold anything. Indices are right at once."""
+    cook, futures = _Cook(checkpoint, constants, device), []  # type: ignore[var-annotated]
     pool = ThreadPoolExecutor(_GPU_READERS if device.type == "cuda" else 1, "autodeploy-load")
+    tensors = {one: torch.empty(one.shape, dtype=one.dtype, device=device) for one in dict.fromkeys(recipes.values())}
+    weights = {name: tensors[recipe] for name, recipe in recipes.items()}
+
+    def wait(on_bytes: Callable[[int], None]) -> None:
+        for future in futures:
+            on_bytes(future.result())
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def submit(chosen: list[Recipe]) -> None:
+        for recipe in chosen:  # popped, so that the caller can drop a weight
+            futures.extend(pool.submit(cook.fill, *piece) for piece in _pieces(tensors.pop(recipe), recipe))
+
     try:
-        for count in pool.map(lambda piece: cook.fill(*piece), pieces):
-            on_bytes(count)
+        submit([recipe for recipe in tensors if not recipe.dtype.is_floating_point])
+        wait(lambda count: None)
+        submit(list(tensors))
+        yield weights, wait
     finally:
         pool.shutdown(cancel_futures=True)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return {name: tensors[recipe] for name, recipe in recipes.items()}
-
-
-def _empty(recipe: Recipe, device: torch.device, transposed: bool) -> Tensor:
-    if not transposed:
-        return torch.empty(recipe.shape, dtype=recipe.dtype, device=device)
-    return torch.empty((*recipe.shape[:-2], *recipe.shape[:-3:-1]), dtype=recipe.dtype, device=device).mT
 
 
 def _pieces(out: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:

@@ -1,6 +1,6 @@
 """Launches paged attention. The grids depend on padded sizes alone; the kernels read the real ones on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,14 @@ from autodeploy.custom_ops.triton.prefill import append, prefill
 
 _EXTRA_PIECES = 4  # of context, on average, for each sequence
 _SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
+
+
+class Delegate(NamedTuple):
+    """Another library's attention, for a step's longer runs."""
+
+    attend: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    """`(queries, k_cache, v_cache, out)`, once the cache holds the new tokens."""
+    takes_singles: bool
 
 
 class Blocks(NamedTuple):
@@ -92,19 +100,28 @@ def paged_attention(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     norm_eps: float = 0.0,
+    *,
+    delegate: Delegate | None = None,
 ) -> Tensor:
     positions, rows, single_rows, tiles, counts, page_table = Step(*step)
     paging = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0))
     rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
     layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0)
     out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
+    queries, all_delegated = q.new_empty(q.shape[1:]) if delegate else None, bool(delegate and delegate.takes_singles)
     q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
     shared, width = (out, k_cache, v_cache, page_table[group], positions, rows, counts), page_table.shape[2]
+    inputs = (cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
 
-    if len(tiles):
+    if len(tiles) or delegate:
         heads = min(power_of_2(layout.kv_heads), max(1, 1024 // layout.key_block))
-        rest: tuple[Any, ...] = (cos_table, sin_table, k_norm, k.stride(0), v.stride(0), width)
-        launch(append, (tokens, cdiv(layout.kv_heads, heads)), k, v, *shared, *rest, L=layout, BH=heads, num_warps=2)
+        grid, options = (tokens, cdiv(layout.kv_heads, heads)), {"BH": heads, "SINGLES": all_delegated, "num_warps": 2}
+        launch(append, grid, q, k, v, *shared, *inputs, queries, L=layout, **options)
+    if delegate and queries is not None:
+        delegate.attend(queries, k_cache, v_cache, out[0])
+        if all_delegated:
+            return out
+    elif len(tiles):
         blocks = prefill_blocks(layout, q.element_size(), target)
         assert blocks is not None
         parts = cdiv(min(tokens, TILE_TOKENS) * layout.group, blocks.queries)
@@ -119,9 +136,8 @@ def paged_attention(
     pieces = cut + min(max(wanted, _EXTRA_PIECES * cut), cut * MAX_PIECES.value)
     programs = max(pieces, singles) * layout.kv_heads
     partials = q.new_empty(programs * members * (layout.value_block + 4), dtype=torch.float32)
-    rest = (sinks, cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
     sharing = (partials, launch.counters, wanted)
-    launch(decode, (programs,), q, k, v, *shared, *rest, *sharing, L=layout, BG=members, **_options(blocks))
+    launch(decode, (programs,), q, k, v, *shared, sinks, *inputs, *sharing, L=layout, BG=members, **_options(blocks))
     return out
 
 

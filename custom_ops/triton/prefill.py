@@ -12,6 +12,7 @@ _SCRATCH_ROW = tl.constexpr(SCRATCH_ROW)
 
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["table"])
 def append(
+    q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
@@ -23,14 +24,19 @@ def append(
     counts: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    q_norm: tl.tensor,
     k_norm: tl.tensor,
+    q_stride: int,
     k_stride: int,
     v_stride: int,
     table_width: int,
+    queries: tl.tensor,
     L: tl.constexpr,
     BH: tl.constexpr,
+    SINGLES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """For a `Delegate`, it also writes the finished `queries`, and may take the `SINGLES` too."""
     token, e = tl.program_id(0).to(tl.int64), tl.arange(0, L.value_block)[None, :]
     head = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
     real, head = head < L.kv_heads, tl.minimum(head, L.kv_heads - 1)
@@ -38,17 +44,25 @@ def append(
     position = tl.load(positions + token).to(tl.int32) + tl.zeros((1, 1), tl.int32)
     page = tl.load(table + row * table_width + position // L.page_size)
     wait_for_inputs(PDL)
-    if is_single:
-        return
+    if not SINGLES:  # noqa: SIM102 (one is known when compiling)
+        if is_single:
+            return
     if row == _SCRATCH_ROW:  # padding, which no tile covers
         first = out + (token * L.kv_heads + head) * (L.group * L.value_size) + e
         for member in range(L.group):
             tl.store(first + member * L.value_size, 0.0, real & (e < L.value_size))
-    else:
-        key = load_heads(k + token * k_stride + head * L.key_size, position, k_norm, cos, sin, L)
-        value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
-        key_slot, value_slot = slots(keys, values, page, head, position, L)
-        store_slots(key_slot, value_slot, key, value, real, L)
+        if not SINGLES:
+            return
+    key = load_heads(k + token * k_stride + head * L.key_size, position, k_norm, cos, sin, L)
+    value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
+    key_slot, value_slot = slots(keys, values, page, head, position, L)
+    store_slots(key_slot, value_slot, key, value, real, L)
+    if queries is not None:
+        d, line = tl.arange(0, L.key_block)[None, :], queries + token * (L.kv_heads * L.group * L.key_size)
+        for index in range(L.group):
+            start = (head * L.group + index) * L.key_size
+            query = load_heads(q + token * q_stride + start, position, q_norm, cos, sin, L)
+            tl.store(line + start + d, query, real & (d < L.key_size))
 
 
 @triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["table"])
