@@ -1,6 +1,7 @@
 """From a compiled model to a running engine."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -31,7 +32,7 @@ def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options,
         require_room(model, device)
         runner = _load(model, checkpoint, kernels, limits, options, phases)
         with phases("Allocate the cache"):
-            paging = Paging(limits.page_size, model.cache_layout.windows, limits.max_num_tokens)
+            paging = Paging.of(model.cache_layout, limits)
             capacity = pool_capacity(model, runner, paging, limits, options)
             limits = dataclasses.replace(limits, max_seq_len=fitting_length(paging, capacity, limits, options))
             runner.allocate(capacity + 1, limits.max_seq_len)
@@ -95,14 +96,14 @@ def pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits: 
     """Pages, besides the scratch page."""
     cache, page_bytes = options.kv_cache_config, model.cache_layout.page_bytes(limits.page_size)
     groups, num_rows = len(paging.windows), limits.max_batch_size + 1
-    per_sequence = groups * paging.pages_per_group(limits.max_seq_len)
-    most = (
-        limits.max_batch_size * per_sequence
+    most = limits.max_batch_size * paging.state_pages + (
+        limits.max_batch_size * groups * paging.pages_per_group(limits.max_seq_len)
         if cache.max_tokens is None
         else groups * (cache.max_tokens // limits.page_size)
     )
     asked = most if cache.max_tokens else int(paging.peak_pages(options.max_seq_len or 0))
-    reserved = Sampler.extra_bytes(num_rows, model.info.vocab_size) + 4 * num_rows * per_sequence
+    table_bytes = 4 * math.prod(paging.table_shape(num_rows, limits.max_seq_len))
+    reserved = Sampler.extra_bytes(num_rows, model.info.vocab_size) + table_bytes
     if options.attn_backend == "triton+flashinfer" and limits.capture:  # its steps run outside the graphs' memory
         torch.cuda.empty_cache()
         reserved += free_bytes(options.device)

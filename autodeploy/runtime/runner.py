@@ -18,6 +18,7 @@ from autodeploy.runtime.sampler import MAX_SCORES, PLAIN, Sampler, Stages
 from autodeploy.runtime.scheduler import Batch
 from autodeploy.runtime.staging import Shape, Staging
 from autodeploy.runtime.streams import lend_stream
+from autodeploy.runtime.tables import Paging
 from autodeploy.runtime.transfer import Downloads, upload
 
 Edit = Callable[[Tensor, int], None]
@@ -74,7 +75,7 @@ class Runner:
 
     def allocate(self, num_pages: int, max_seq_len: int) -> None:
         layout, device, size = self._program.cache_layout, self._program.device, self._limits.page_size
-        shape = (len(layout.windows), self._limits.max_batch_size + 1, -(-max_seq_len // size))
+        shape = Paging.of(layout, self._limits).table_shape(self._limits.max_batch_size + 1, max_seq_len)
         with self.on_device():
             self.caches = layout.allocate(num_pages, size, device)
             self._page_table = torch.zeros(shape, dtype=torch.int32, device=device)

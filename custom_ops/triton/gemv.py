@@ -48,7 +48,10 @@ def _gemv(
     row = (tl.minimum(lane // PARTS, N - 1) + lane % PARTS * N).to(tl.int64)
     if experts is not None:
         wait_for_inputs(PDL)
-        row += tl.load(experts + line) * (PARTS * N)
+        expert = tl.load(experts + line)
+        if expert < 0:
+            return
+        row += expert * (PARTS * N)
     strip = weight + row[:, None] * K + k[None, :]
     tile = tl.load(strip, k[None, :] < K, 0.0, eviction_policy="evict_first")
     if experts is None:
@@ -133,15 +136,17 @@ def _mix_gemv(
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     pair = token * CHOICES + tl.minimum(choice, CHOICES - 1)
     wait_for_inputs(PDL)
-    row = tl.load(experts + pair)[:, None] * N + tl.minimum(n, N - 1)[None, :]
+    expert = tl.load(experts + pair)[:, None]
+    row = expert * N + tl.minimum(n, N - 1)[None, :]
     sums = tl.zeros((BC, BN, BK), tl.float32)
     for start in tl.static_range(0, K, BK):
-        tile = tl.load(weight + row[:, :, None] * K + start + k, k < K - start, 0.0, eviction_policy="evict_first")
-        values = tl.load(x + pair[:, None, None] * K + start + k, k < K - start, 0.0)
+        live = (k < K - start) & (expert >= 0)[:, :, None]
+        tile = tl.load(weight + row[:, :, None] * K + start + k, live, 0.0, eviction_policy="evict_first")
+        values = tl.load(x + pair[:, None, None] * K + start + k, live, 0.0)
         sums += tile.to(tl.float32) * values.to(tl.float32)
     results = tl.sum(sums, 2)
     if bias is not None:
-        results += tl.load(bias + row).to(tl.float32)
+        results += tl.load(bias + row, expert >= 0, 0.0).to(tl.float32)
     result = tl.sum(results * tl.load(shares + pair, choice < CHOICES, 0.0).to(tl.float32)[:, None], 0)
     if residual is not None:
         result += tl.load(residual + token * N + n, n < N, 0.0).to(tl.float32)

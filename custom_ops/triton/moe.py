@@ -107,6 +107,7 @@ def expert_linear(launch: Launcher, x: Tensor, experts: Tensor, weight: Tensor, 
 @triton.jit
 def _mix(
     results: tl.tensor,
+    experts: tl.tensor,
     shares: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -120,9 +121,8 @@ def _mix(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOICES):
         pair = token * CHOICES + choice
-        total += tl.load(results + pair * width + n, n < width, 0.0).to(tl.float32) * tl.load(shares + pair).to(
-            tl.float32
-        )
+        live = (n < width) & (tl.load(experts + pair) >= 0)
+        total += tl.load(results + pair * width + n, live, 0.0).to(tl.float32) * tl.load(shares + pair).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + token * width + n, n < width, 0.0).to(tl.float32)
     tl.store(out + token * width + n, total, n < width)
@@ -152,6 +152,7 @@ def moe(
             _mix,
             (tokens, cdiv(width, 1024)),
             results,
+            experts,
             shares,
             residual,
             out,
