@@ -8,7 +8,9 @@ from typing import NamedTuple
 from autodeploy.bench.protocol import Request
 
 _HERE = Path(__file__).parent
-MODELS = {name: _HERE / "models" / name for name in ("llama-3.1-8b", "llama-3.2-1b", "qwen3-0.6b", "qwen3-30b-a3b")}
+TUNED = ("llama-3.1-8b", "llama-3.2-1b", "qwen3-0.6b", "qwen3-30b-a3b")
+OTHERS = ("gemma-2-2b", "qwen2.5-7b", "olmoe-1b-7b")
+MODELS = {name: _HERE / "models" / name for name in (*TUNED, *OTHERS)}
 """Each folder holds a config and no weights."""
 _IDS = range(1000, 100_000)
 

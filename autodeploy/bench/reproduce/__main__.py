@@ -6,6 +6,8 @@
     python -m autodeploy.bench.reproduce all --small                   a rehearsal on a CPU, with shrunken models
 
     rates     output tokens/s through `LLM.generate`, beside vLLM, the card's limit and the target
+    others    the same for three shapes that have no figure from vLLM
+    long      a 32,000-token prompt, and shorter ones, with each attn_backend that is installed (llama-3.1-8b)
     startup   process start to first token, cold and warm, on a checkpoint that it writes (llama-3.1-8b: 16 GB)
     host      the host's time per decode step at 2,000 running, with and without 100,000 waiting (llama-3.2-1b)
     sampling  `short` with sampling, and with detokenising, against greedy (qwen3-0.6b)
@@ -13,7 +15,7 @@
     cpu       against transformers' `generate` on the CPU (SmolLM2-135M-Instruct, from the Hub)
 
 `--model` replaces a section's models. It takes a reference name, a Hub id or any folder with a config.json; only `cpu`
-reads real weights. `--workload prompt-32k` times one 32,000-token prompt. `--set max_num_tokens=16384` sets an
+reads real weights. `--set max_num_tokens=16384` sets an
 option of `LLM`, for experiments: that departs from the method, and the output says so.
 
 Each engine has its own process. When one fails the others still run, and the exit status is 1.
@@ -29,7 +31,7 @@ import typer
 import yaml
 
 from autodeploy.bench.child import run_in_child
-from autodeploy.bench.reference import MODELS, WORKLOADS
+from autodeploy.bench.reference import OTHERS, TUNED, WORKLOADS
 from autodeploy.bench.reproduce import cpu, host, rates, soak, starts
 from autodeploy.bench.reproduce.job import Job, print_row
 from autodeploy.errors import AutoDeployError
@@ -43,7 +45,9 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
-    "rates": Section(rates.measure, rates.COLUMNS, tuple(MODELS)),
+    "rates": Section(rates.measure, rates.COLUMNS, TUNED),
+    "others": Section(rates.measure, rates.COLUMNS, OTHERS),
+    "long": Section(rates.measure_long_prompt, rates.LONG_COLUMNS, ("llama-3.1-8b",)),
     "startup": Section(starts.measure, starts.COLUMNS, ("llama-3.1-8b",)),
     "host": Section(host.measure, host.COLUMNS, ("llama-3.2-1b",)),
     "sampling": Section(rates.measure_sampling, rates.SAMPLING_COLUMNS, ("qwen3-0.6b",)),

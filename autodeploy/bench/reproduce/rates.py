@@ -1,5 +1,6 @@
 """Output tokens per second on the reference workloads."""
 
+import importlib.util
 import statistics
 import sys
 from typing import Any
@@ -10,6 +11,16 @@ from autodeploy.bench.reproduce.job import Job, print_row, rate_tok_s
 
 COLUMNS = ("Model", "Workload", "autodeploy", "vLLM", "Ratio", "H100 limit", "Of limit", "Target", "Met")
 SAMPLING_COLUMNS = ("Model", "`short`", "Tokens/s", "Of greedy", "Target")
+LONG_COLUMNS = (
+    "Model",
+    "`attn_backend`",
+    "32,000 tokens, to the first",
+    "Of limit",
+    "`prompt-32k`",
+    "Of limit",
+    "`long-prompt`",
+    "`batch-64`",
+)
 _WARM_UP = Shape(64, (128, 128), (32, 32))
 _VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
     "greedy": ({}, "-"),
@@ -39,6 +50,24 @@ def measure(job: Job) -> None:
             goal = (f"{target.target:,}", "yes" if ours >= target.target else "no") if target else ("-", "-")
             print_row(job.name, name, f"{ours:,.0f}", *peer, *ceiling, *goal)
             _print_detail(rates, before, llm.stats())
+
+
+def measure_long_prompt(job: Job) -> None:
+    sizes, whole = model_sizes(job.model.config), WORKLOADS["prompt-32k"]
+    has_flashinfer = importlib.util.find_spec("flashinfer") and not job.small
+    for backend in ("triton", "triton+flashinfer", "flashinfer") if has_flashinfer else (None,):
+        first, longest = job.requests(whole._replace(output_range=(1, 1)), "first"), job.requests(whole, "whole")
+        with job.start(max_seq_len=sum(longest[0].lengths), max_batch_size=512, attn_backend=backend) as llm:
+            rate_tok_s(llm, job.requests(_WARM_UP, "warm-up"))
+            cells = []
+            for requests in (first, longest):
+                ours, limit = rate_tok_s(llm, requests), sizes and limit_tok_s(sizes, [requests[0].lengths], H100)
+                cells += [
+                    f"{1 / ours:.2f} s" if requests is first else f"{ours:.1f}",
+                    f"{ours / limit:.0%}" if limit else "-",
+                ]
+            others = (rate_tok_s(llm, job.requests(WORKLOADS[name], name)) for name in ("long-prompt", "batch-64"))
+            print_row(job.name, llm.options.attn_backend, *cells, *(f"{rate:,.0f}" for rate in others))
 
 
 def _print_detail(rates: list[float], before: Any, after: Any) -> None:
