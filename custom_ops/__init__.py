@@ -6,6 +6,7 @@ from autodeploy.custom_ops.linear import fused_linear
 from autodeploy.custom_ops.moe import expert_linear, moe, route
 from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
 from autodeploy.custom_ops.paged import paged_attention
+from autodeploy.custom_ops.recurrent import cached_conv, cached_recurrence, causal_conv, recurrence
 from autodeploy.custom_ops.registry import CACHED, REFERENCES
 from autodeploy.custom_ops.sampling import sample
 from autodeploy.custom_ops.step import CacheLayout, LayerCache, Step
@@ -20,11 +21,15 @@ __all__ = [
     "activate",
     "add_rms_norm",
     "attention",
+    "cached_conv",
+    "cached_recurrence",
+    "causal_conv",
     "expert_linear",
     "fused_linear",
     "head_major_attention",
     "moe",
     "paged_attention",
+    "recurrence",
     "rms_norm",
     "rope",
     "route",

@@ -1,10 +1,15 @@
-"""Gives attention a paged cache, and folds the work before it into the cache append."""
+"""Gives attention and recurrences a paged cache, and folds the work before it into the cache append."""
 
+import functools
+import math
 import operator
 
+import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.recurrent import conv_state_shape, recurrence_state_shape
+from autodeploy.custom_ops.step import STATE_LINE
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import Builder, arguments, aten, calls, is_static, placeholders, shape, substitute, val
@@ -13,33 +18,54 @@ from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, code_line, record_match, require, rewrite
 
 
-@graph_pass
-def insert_cache(gm: GraphModule) -> Report:
-    """Replace `attention` by `paged_attention`, in a graph that `prove_tokenwise` accepts.
+_WITH_STATE = {ops.causal_conv: ops.cached_conv, ops.recurrence: ops.cached_recurrence}
 
-    The graph gains the inputs `step` and `caches`, and `gm.meta["cache_layout"]` describes the caches.
-    """
-    nodes = calls(gm, ops.attention)
-    if not nodes:
+
+def _state_size(node: Node) -> int:
+    args = arguments(node)
+    if node.target is ops.causal_conv:
+        sizes: tuple[int, ...] = conv_state_shape(shape(args["weight"]))
+    else:
+        sizes = recurrence_state_shape(shape(args["k"]), shape(args["v"]))
+    return -(-math.prod(sizes) // STATE_LINE) * STATE_LINE
+
+
+def _layout(attentions: list[Node], recurrences: list[Node]) -> ops.CacheLayout:
+    if not attentions and not recurrences:
         raise UnsupportedModelError("Cannot compile this model: no attention was recognised in it.")
-    layers = [arguments(node) for node in nodes]
-    dtypes = {val(layer[name]).dtype for layer in layers for name in "qkv"}
+    layers = [arguments(node) for node in attentions]
+    dtypes = {val(layer[name]).dtype for layer in layers for name in "qkv"} or {torch.float32}
     if len(dtypes) > 1:
         raise UnsupportedModelError(f"Cannot compile this model: its attention mixes {sorted(map(str, dtypes))}.")
     caches = tuple(ops.LayerCache(*shape(a["k"])[2:], shape(a["v"])[3], a["window"]) for a in layers)  # type: ignore
-    layout = gm.meta["cache_layout"] = ops.CacheLayout(caches, dtypes.pop())
+    return ops.CacheLayout(caches, dtypes.pop(), tuple(map(_state_size, recurrences)))
+
+
+@graph_pass
+def insert_cache(gm: GraphModule) -> Report:
+    """Replace each op that mixes tokens by its form with a cache, in a graph that `prove_tokenwise` accepts.
+
+    The graph gains the inputs `step` and `caches`, and `gm.meta["cache_layout"]` describes the caches.
+    """
+    attentions, recurrences = calls(gm, ops.attention), calls(gm, *_WITH_STATE)
+    layout = gm.meta["cache_layout"] = _layout(attentions, recurrences)
     with gm.graph.inserting_before(placeholders(gm.graph)[-1].next):
         step, stores = gm.graph.placeholder("step"), gm.graph.placeholder("caches")
 
     report = Report()
-    for index, (node, (group, _)) in enumerate(zip(nodes, layout.places, strict=True)):
+    for node in sorted(attentions + recurrences):
         emit, before = Builder(node), [code_line(node)]
-        q, k, v, scale, _, window, softcap, sinks, _ = arguments(node).values()
-        k_cache, v_cache = (emit.with_value(None, operator.getitem, stores, 2 * index + i) for i in (0, 1))
-        operands = (q, k, v, k_cache, v_cache, step, group, scale, window, softcap, sinks)
-        paged = emit.with_value(val(node), ops.paged_attention, *operands)
-        substitute(node, paged)
-        report.matches.append(record_match(paged, before, emit.made))
+        store = functools.partial(emit.with_value, None, operator.getitem, stores)
+        if node in recurrences:
+            offset = sum(layout.states[: recurrences.index(node)])
+            call = (_WITH_STATE[node.target], *arguments(node).values(), store(-1), step, offset)
+        else:
+            index = attentions.index(node)
+            cache = (store(2 * index), store(2 * index + 1), step, layout.places[index][0])
+            q, k, v, scale, _, window, softcap, sinks, _ = arguments(node).values()
+            call = (ops.paged_attention, q, k, v, *cache, scale, window, softcap, sinks)
+        substitute(node, cached := emit.with_value(val(node), *call))
+        report.matches.append(record_match(cached, before, emit.made))
     return report
 
 

@@ -67,12 +67,12 @@ def _distinct_heads(emit: Builder, x: Node, axis: int) -> Node:
 
 
 def share_repeated_heads(gm: GraphModule) -> None:
-    """The op shares a key and value head among consecutive query heads by itself."""
+    """The ops share a head among consecutive heads by themselves."""
     writers = [node for node in gm.graph.nodes if writes(node)]
-    for node in calls(gm, ops.attention):
-        emit, args = Builder(node), arguments(node)
-        k, v = (_distinct_heads(emit, args[name], 2) for name in "kv")
+    for node in calls(gm, ops.attention, ops.recurrence):
+        emit, args, names = Builder(node), arguments(node), "kv" if is_op(node, ops.attention) else "qk"
+        k, v = (_distinct_heads(emit, args[name], 2) for name in names)
         read = [x for x in ancestors([k, v], emit.made.__contains__) for x in x.all_input_nodes] + [k, v]
         overwritten = any(min(read) < writer < node for writer in writers)
         if shape(k)[2] == shape(v)[2] and not overwritten:
-            node.args = (args["q"], k, v, *node.args[3:])
+            node.args, node.kwargs = tuple((args | dict(zip(names, (k, v), strict=True))).values()), {}

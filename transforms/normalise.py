@@ -39,6 +39,7 @@ from autodeploy.transforms.graph import (
     writes,
 )
 from autodeploy.transforms.layout import lift_permute, sink_permute
+from autodeploy.transforms.probe import uniform_value
 from autodeploy.transforms.unwrap import drop_assertions, inline_grad_regions
 
 _STRIDE_SENSITIVE = (aten.view_as_complex, aten.view.dtype, aten.as_strided)
@@ -114,7 +115,9 @@ def _layout_matters(node: Node) -> bool:
 def _drop_copy(node: Node) -> Node | None:
     copies = is_op(node, aten.clone, aten.contiguous, aten.lift_fresh_copy)
     if is_op(node, aten.mul.Tensor, aten.div.Tensor):
-        copies = args_of(node)[1] == 1 and is_tensor(source(node)) and val(node).dtype == val(source(node)).dtype
+        x, factor = args_of(node)
+        copies = 1 in (factor, uniform_value(factor)) and is_tensor(x) and val(node).dtype == val(x).dtype
+        copies = copies and shape(node) == shape(x)
     return source(node) if copies and not _layout_matters(node) else None
 
 
@@ -191,7 +194,7 @@ def _permute(node: Node, emit: Builder) -> Node | None:
 def _slice(node: Node, emit: Builder) -> Node | None:
     x, axis, start, end, step = arguments(node).values()
     if any(isinstance(bound, Node) for bound in (start, end, step)):
-        return None
+        return x if shape(x) == shape(node) else None
     axis %= val(x).ndim
     if isinstance(size := shape(x)[axis], int):
         start, end, step = slice(start, end, step).indices(size)

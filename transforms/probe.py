@@ -7,12 +7,17 @@ import torch
 from torch.fx import Node, map_arg
 
 from autodeploy.transforms.graph import (
+    CAST,
+    PERMUTE,
+    RESHAPE,
+    SLICE,
     ancestors,
     arguments,
     aten,
     attribute,
     is_op,
     is_static,
+    is_tensor,
     may_change,
     numel,
     source,
@@ -79,6 +84,17 @@ def fill_value(node: Node) -> float | None:
     if is_op(node, aten.full, aten.full_like, aten.new_full):
         return value if isinstance(value := arguments(node)["fill_value"], int | float) else None
     return _FILLED_WITH.get(getattr(node.target, "overloadpacket", None))
+
+
+def uniform_value(node: Any) -> float | None:
+    """The number in every element of a filled tensor, such as a mask of ones, that has since been moved or converted."""
+    if not is_tensor(node) or may_change(node):
+        return None
+    if not is_op(node, RESHAPE, PERMUTE, SLICE, CAST, aten.expand, aten.clone, aten.contiguous):
+        value = fill_value(node)
+    else:
+        value = uniform_value(source(node))
+    return None if value is None else torch.tensor(value, dtype=torch.float64).to(val(node).dtype).item()
 
 
 def constant(node: Node) -> torch.Tensor | None:

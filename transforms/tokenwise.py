@@ -1,4 +1,4 @@
-"""The proof that, outside attention, each token is computed from that token alone.
+"""The proof that, outside attention and recurrences, each token is computed from that token alone.
 
 Only then may many sequences share one flat batch. The proof follows the token axis through the graph, with a rule
 for each kind of op. An op with no rule is refused.
@@ -67,7 +67,7 @@ _ON_ROWS = (ops.moe, ops.expert_linear)
 
 @graph_pass
 def prove_tokenwise(gm: GraphModule) -> Report:
-    """Raise `UnsupportedModelError`, naming the module and op, unless only causal `attention` mixes tokens."""
+    """Raise `UnsupportedModelError`, naming the module and op, unless only ops with a cache mix tokens."""
     token_places(gm)
     return Report()
 
@@ -139,6 +139,9 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
     if is_op(node, ops.attention):
         require(args["causal"] and args["mask"] is None, "is not plain causal or sliding-window attention")
         require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not attend along the tokens")
+    elif is_op(node, ops.causal_conv, ops.recurrence):
+        require(not any(x is args.get(name) for name in ("weight", "bias", "rates")), "mixes tokens")
+        require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not run along the tokens")
     elif is_op(node, ops.rope):
         spares(-1)
         axis += out_rank - rank

@@ -33,3 +33,9 @@ def transformers_is_patched() -> bool:
     members = (x for file in files if ".modeling_" in file.__name__ for x in list(vars(file).values()))
     functions = (getattr(x, "forward", None) if isinstance(x, type) else x for x in members)
     return any(isinstance(function, FunctionType) and is_foreign(function) for function in functions)
+
+
+def files_of(model: nn.Module) -> set[Any]:
+    """The Python modules that define the model's classes."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    return {sys.modules[kind.__module__] for kind in kinds if kind.__module__ in sys.modules}

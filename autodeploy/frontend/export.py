@@ -111,11 +111,13 @@ class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.add_module(_ROOT, model)
+        self.passes_positions = True
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor :
         # Without a mask, transformers looks for packed sequences in the positions.
         mask = torch.ones_like(input_ids)
         model = self.get_submodule(_ROOT)
+        position_ids = position_ids if self.passes_positions else None
         return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
 
 
@@ -137,6 +139,7 @@ def _trace(model: Any, length: int) -> GraphModule:
     dynamic = {1: torch.export.Dim.DYNAMIC}
     with interfaces.tracing(model) as masks, torch.no_grad():
         try:
+            wrapper.passes_positions = _counts_from_zero(wrapper, *example)
             with _quiet_export():
                 program = torch.export.export(wrapper, example, dynamic_shapes=(dynamic, dynamic))
                 gm = _unwrapped(program.module(check_guards=False))
@@ -144,7 +147,6 @@ def _trace(model: Any, length: int) -> GraphModule:
             raise
         except Exception as error:
             raise UnsupportedModelError(f"Cannot export this model: {_culprit(error)}.") from error
-        _require_positions_from_zero(wrapper, *example)
 
     windows: dict[int, int | None] = {}
     for node in calls(gm, ops.head_major_attention):
@@ -225,12 +227,11 @@ class _Lookups(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _require_positions_from_zero(wrapper: nn.Module, input_ids: Tensor, position_ids: Tensor) -> None:
+def _counts_from_zero(wrapper: nn.Module, input_ids: Tensor, position_ids: Tensor) -> bool:
     """Some models count from elsewhere when they are given no positions, and were trained that way."""
     runs = []
     for positions in (position_ids, None):
         with suppress(_SeenEnough), _Lookups() as lookups:
             runs.append(lookups.seen)
             wrapper(input_ids, positions)
-    if runs[0] != runs[1]:
-        raise UnsupportedModelError("Cannot compile this model: it numbers positions its own way, not from 0.")
+    return runs[0] == runs[1]

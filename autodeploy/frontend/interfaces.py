@@ -1,6 +1,5 @@
 """Our functions for transformers' attention, mask and experts interfaces. They put our ops into the traced graph."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +16,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.attention import visible_keys
 from autodeploy.errors import UnsupportedModelError, first_line
-from autodeploy.frontend.edits import is_foreign
+from autodeploy.frontend.edits import files_of, is_foreign
+from autodeploy.frontend.scans import standing_in
 from autodeploy.transforms.graph import ancestors, aten, is_op, module_of, writes
 
 NAME = "autodeploy"
@@ -45,7 +45,7 @@ def tracing(model: Any) -> Iterator[list[_Mask]]:
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _mask)
     ExpertsInterface.register(NAME, _experts)
-    files = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
+    files = files_of(model)
     own_eager = any(is_foreign(getattr(file, "eager_attention_forward", None)) for file in files)
     for module in model.modules():
         config: Any = getattr(module, "config", None)
@@ -58,7 +58,8 @@ def tracing(model: Any) -> Iterator[list[_Mask]]:
             config._experts_implementation = NAME
     token = _masks.set([])
     try:
-        yield _masks.get()
+        with standing_in(files):
+            yield _masks.get()
     finally:
         _masks.reset(token)
 
