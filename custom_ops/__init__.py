@@ -2,6 +2,7 @@
 
 from autodeploy.custom_ops.activation import Activation, activate
 from autodeploy.custom_ops.attention import attention, head_major_attention, rope
+from autodeploy.custom_ops.latent import latent_attention
 from autodeploy.custom_ops.linear import fused_linear
 from autodeploy.custom_ops.moe import expert_linear, moe, route
 from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
@@ -27,6 +28,7 @@ __all__ = [
     "expert_linear",
     "fused_linear",
     "head_major_attention",
+    "latent_attention",
     "moe",
     "paged_attention",
     "recurrence",

@@ -61,24 +61,29 @@ def paged_attention(
     With `q_norm` and `k_norm`, each head is first RMS-normalised; with the (positions, width) tables, then
     rotated. `step` is a `Step`, and `group` picks its page table. Slots that no live token owns may hold anything.
     """
-    plans = step.plans if isinstance(step, PlannedStep) else {}
-    if (key := (group, window, q.shape[2], k_cache.shape)) not in plans:
-        plans[key] = _plan(Step(*step), *key)
-    q, k, v, plan = q[0], k[0], v[0], plans[key]
+    q, k, v, plan = q[0], k[0], v[0], plan_for(step, group, window, q.shape[2], k_cache.shape)
     if q_norm is not None:
         q, k = REFERENCES[rms_norm](q, q_norm, norm_eps), REFERENCES[rms_norm](k, k_norm, norm_eps)
     if cos_table is not None and sin_table is not None:
         cos, sin = (table.index_select(0, step[0]).unsqueeze(1) for table in (cos_table, sin_table))
         both = REFERENCES[rope](torch.cat((q, k), 1), cos, sin, interleaved)
         q, k = both.split((q.shape[1], k.shape[1]), 1)
-    _write(k_cache, plan.new_slots, k)
-    _write(v_cache, plan.new_slots, v)
+    write_slots(k_cache, plan.new_slots, k)
+    write_slots(v_cache, plan.new_slots, v)
 
     out = q.new_zeros((*q.shape[:2], v.shape[-1]))
     for tokens, slots, visible in plan.parts:
-        keys, values = _read(k_cache, slots), _read(v_cache, slots)
+        keys, values = read_slots(k_cache, slots), read_slots(v_cache, slots)
         out[tokens] = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible).transpose(1, 2)
     return out[None]
+
+
+def plan_for(step: Sequence[Tensor], *layer: Any) -> _Plan:
+    """Which slots a layer writes and reads. `layer` is its group, window, query heads and the shape of its keys."""
+    plans = step.plans if isinstance(step, PlannedStep) else {}
+    if layer not in plans:
+        plans[layer] = _plan(Step(*step), *layer)
+    return plans[layer]
 
 
 def _plan(step: Step, group: int, window: int | None, heads: int, cache_shape: torch.Size) -> _Plan:
@@ -134,12 +139,12 @@ def _by_page(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor
     return pages, (slots // pages.shape[1], slots % pages.shape[1])
 
 
-def _write(cache: Tensor, slots: Tensor, values: Tensor) -> None:
+def write_slots(cache: Tensor, slots: Tensor, values: Tensor) -> None:
     flat, index = (cache.view(-1, cache.shape[-1]), (slots,)) if cache.is_contiguous() else _by_page(cache, slots)
     flat.index_put_(index, values)
 
 
-def _read(cache: Tensor, slots: Tensor) -> Tensor:
+def read_slots(cache: Tensor, slots: Tensor) -> Tensor:
     if cache.is_contiguous():
         return torch.nn.functional.embedding(slots, cache.view(-1, cache.shape[-1]))
     pages, index = _by_page(cache, slots)

@@ -13,6 +13,7 @@ from autodeploy.custom_ops.step import STATE_LINE
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import Builder, arguments, aten, calls, is_static, placeholders, shape, substitute, val
+from autodeploy.transforms.latents import latent_operands
 from autodeploy.transforms.pattern import Pattern, capture, op, reshapes
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, code_line, record_match, require, rewrite
@@ -30,15 +31,19 @@ def _state_size(node: Node) -> int:
     return -(-math.prod(sizes) // STATE_LINE) * STATE_LINE
 
 
+def _layer_cache(attention: Node) -> ops.LayerCache:
+    args, latents = arguments(attention), latent_operands(attention)
+    _, _, heads, key_size = shape(latents[3] if latents else args["k"])
+    return ops.LayerCache(heads, key_size, shape(args["v"])[3], args["window"])
+
+
 def _layout(attentions: list[Node], recurrences: list[Node]) -> ops.CacheLayout:
     if not attentions and not recurrences:
         raise UnsupportedModelError("Cannot compile this model: no attention was recognised in it.")
-    layers = [arguments(node) for node in attentions]
-    dtypes = {val(layer[name]).dtype for layer in layers for name in "qkv"} or {torch.float32}
+    dtypes = {val(arguments(node)[name]).dtype for node in attentions for name in "qkv"} or {torch.float32}
     if len(dtypes) > 1:
         raise UnsupportedModelError(f"Cannot compile this model: its attention mixes {sorted(map(str, dtypes))}.")
-    caches = tuple(ops.LayerCache(*shape(a["k"])[2:], shape(a["v"])[3], a["window"]) for a in layers)  # type: ignore
-    return ops.CacheLayout(caches, dtypes.pop(), tuple(map(_state_size, recurrences)))
+    return ops.CacheLayout(tuple(map(_layer_cache, attentions)), dtypes.pop(), tuple(map(_state_size, recurrences)))
 
 
 @graph_pass
@@ -64,6 +69,7 @@ def insert_cache(gm: GraphModule) -> Report:
             cache = (store(2 * index), store(2 * index + 1), step, layout.places[index][0])
             q, k, v, scale, _, window, softcap, sinks, _ = arguments(node).values()
             call = (ops.paged_attention, q, k, v, *cache, scale, window, softcap, sinks)
+            call = (ops.latent_attention, *latents, *cache, scale) if (latents := latent_operands(node)) else call
         substitute(node, cached := emit.with_value(val(node), *call))
         report.matches.append(record_match(cached, before, emit.made))
     return report

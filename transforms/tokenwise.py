@@ -158,6 +158,9 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
     elif is_op(node, *_REDUCING):
         reduced = spares(args.get("dim"))
         axis -= sum(dim < axis for dim in reduced) if out_rank < rank else 0
+    elif is_op(node, aten.select_scatter):
+        axis += not first and args["dim"] % out_rank <= axis
+        require(axis != args["dim"] % out_rank, "mixes tokens")
     elif is_op(node, aten.stack):
         axis += args["dim"] % out_rank <= axis
     elif is_op(node, aten.repeat_interleave.self_int) and args["dim"] is not None:

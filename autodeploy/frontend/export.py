@@ -117,6 +117,8 @@ class _Logits(nn.Module):
         # Without a mask, transformers looks for packed sequences in the positions.
         mask = torch.ones_like(input_ids)
         model = self.get_submodule(_ROOT)
+        if position_ids is not None:  # one length, also where the model ignores its positions
+            torch._check(position_ids.shape[1] == input_ids.shape[1])
         position_ids = position_ids if self.passes_positions else None
         return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from autodeploy import custom_ops as ops
-from autodeploy.custom_ops.triton import attention, linear, moe, rowwise, sampling
+from autodeploy.custom_ops.step import STATE_LINE
+from autodeploy.custom_ops.triton import attention, conv, latent, linear, moe, recurrence, rowwise, sampling
 from autodeploy.custom_ops.triton.launcher import Launcher, Target
 
 __all__ = ["KERNELS", "Launcher", "Target", "unsupported"]
@@ -14,8 +15,11 @@ __all__ = ["KERNELS", "Launcher", "Target", "unsupported"]
 KERNELS: dict[Any, Callable[..., Any]] = {
     ops.activate: rowwise.activate,
     ops.add_rms_norm: rowwise.add_rms_norm,
+    ops.cached_conv: conv.cached_conv,
+    ops.cached_recurrence: recurrence.cached_recurrence,
     ops.expert_linear: moe.expert_linear,
     ops.fused_linear: linear.fused_linear,
+    ops.latent_attention: latent.latent_attention,
     ops.moe: moe.moe,
     ops.paged_attention: attention.paged_attention,
     ops.rms_norm: rowwise.rms_norm,
@@ -37,6 +41,12 @@ def unsupported(op: Any, args: dict[str, Any], target: Target) -> str | None:
         return f"there is no kernel for {first.dtype}"
     if op is ops.paged_attention:
         return attention.unsupported(args["q"], args["k"], args["v"], target)
+    if op is ops.latent_attention:
+        return latent.unsupported(args["q"], args["q_extra"], target)
+    if op is ops.cached_conv and (taps := args["weight"].shape[1]) > conv.MAX_TAPS:
+        return f"a convolution can span at most {conv.MAX_TAPS} tokens, not {taps}"
+    if op is ops.cached_recurrence and first.shape[-1] > STATE_LINE:
+        return f"a recurrence's keys can have at most {STATE_LINE} features, not {first.shape[-1]}"
     if (op in (ops.rms_norm, ops.add_rms_norm) or args.get("norm_eps")) and first.shape[-1] > _MAX_ROW:
         return f"a norm can span at most {_MAX_ROW} features, not {first.shape[-1]}"
     if (
