@@ -15,7 +15,7 @@ def _by_expert(experts: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Each chosen expert, with the indices into `experts.flatten()` that chose it."""
     chosen, order = experts.flatten().sort(stable=True)
     ids, counts = chosen.unique_consecutive(return_counts=True)
-    return zip(ids.tolist(), order.split(counts.tolist()), strict=True)
+    return (pair for pair in zip(ids.tolist(), order.split(counts.tolist()), strict=True) if pair[0] >= 0)
 
 
 def _apply(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int) -> Tensor:
@@ -50,6 +50,7 @@ def moe(
     """The weighted sum of `down(activation(up(x)))` over each token's experts, plus `residual`.
 
     `x` is (tokens, hidden); `experts` and `weights` are (tokens, k). A gated `up` has its gate rows first.
+    An expert of -1 is another rank's, and adds nothing.
     """
     out, act, weights = widen(x.new_zeros(x.shape)), Activation.parse(activation), weights.flatten()
     for expert, choices in _by_expert(experts):
