@@ -39,13 +39,16 @@ def _is_flag(node: Node) -> bool:
     return val(node).dtype == torch.bool or (is_op(node, CAST) and _is_flag(source(node)))
 
 
-def _running_count(emit: Builder, flags: Node) -> Node:
+def _running_count(emit: Builder, flags: Node, positions: Node) -> Node:
     """A recurrence that never decays. Its float32 state counts exactly up to 2**24."""
-    require(val(flags).ndim == 2 and _is_flag(flags), "it sums something other than flags over the tokens")
+    require(shape(flags) == shape(positions) and _is_flag(flags), "it sums something other than flags over the tokens")
     values = emit.reshape(emit.cast(flags, torch.float32), (*shape(flags), 1, 1))
     ones = emit(aten.ones_like.default, values)
     decay = emit.reshape(emit(aten.zeros_like.default, values), (*shape(values), 1))
-    return emit.reshape(emit(ops.recurrence, ones, ones, values, decay, ones), shape(flags))
+    counts = emit.reshape(emit(ops.recurrence, ones, ones, values, decay, ones), shape(flags))
+    # No real count is changed. While kernels compile, their results hold anything, and these will index a table.
+    counts = emit(aten.clamp_min.default, emit.cast(counts, torch.int64), 0)
+    return emit(aten.minimum.default, counts, emit(aten.add.Tensor, positions, 1))
 
 
 @graph_pass
@@ -71,7 +74,7 @@ def match_positions(gm: GraphModule) -> Report:
             sizes = [size if other == axis % val(root).ndim else 1 for other, size in enumerate(shape(root))]
             counts = emit.expand(emit.reshape(_line(emit, positions, each, each), sizes), shape(root))
         else:
-            counts = _running_count(emit, source(root))
+            counts = _running_count(emit, source(root), positions)
         return emit.cast(counts, val(root).dtype)
 
     return rewrite(gm, op((aten.arange, SLICE, aten.cumsum), ...), replace)

@@ -46,6 +46,30 @@ def attention_arguments(dtype, heads, kv_heads, size, tiles, extras):
     return q, k, k, cache, cache, step, 0, 0.1, *options
 
 
+def step_of(tiles):
+    ints = torch.empty(512, dtype=torch.int64)
+    return ints, ints, ints[:8], ints.view(-1, 2)[:tiles], ints[:2], ints.int().view(1, 2, -1)
+
+
+def state_and_latent_calls(dtype, thorough):
+    def empty(*shape):
+        return torch.empty(1, 512, *shape, dtype=dtype)
+
+    state = (torch.empty(2, 49152), step_of(4), 512)
+    yield ops.cached_conv, (empty(8192), torch.empty(8192, 4, dtype=dtype), None, "silu", *state)
+    forms = [(128, 128, (1, 1), None, True)]
+    if thorough:
+        forms += [(256, 64, (1, 1), None, False), (128, 128, (1, 128), None, True)]
+        forms += [(16, 1024, (1024, 1), torch.empty(4, 1024, 16), False)]
+    for size, value_size, spans, rates, delta in forms:
+        operands = (empty(2, size), empty(2, size), empty(4, value_size), empty(4, *spans).float(), empty(4, spans[0]))
+        yield ops.cached_recurrence, (*operands, rates, delta, 1e-6 if delta else None, 0.1, *state)
+    caches = [torch.empty(2, 1, 16, size, dtype=dtype) for size in (64, 512)]
+    for heads in (16, 128) if thorough and dtype != torch.float32 else (16,):
+        operands = (empty(heads, 512), empty(heads, 64), empty(1, 512), empty(1, 64))
+        yield ops.latent_attention, (*operands, *caches, step_of(4), 0, 0.1)
+
+
 def calls(dtype, thorough):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
@@ -59,6 +83,7 @@ def calls(dtype, thorough):
         if thorough or tokens == 1:
             experts = torch.empty(tokens, 2, dtype=torch.int64)
             yield ops.moe, (x, experts, empty(tokens, 2), empty(8, 512, 1024), empty(8, 1024, 256), "silu gated")
+    yield from state_and_latent_calls(dtype, thorough)
     yield ops.add_rms_norm, (x, x, empty(1024), 1e-6, True)
     yield ops.activate, (x, "gelu_tanh gated limit=7.0")
     yield ops.route, (empty(4, 128), 8, True)
