@@ -162,6 +162,6 @@ def cached_recurrence(
     """`recurrence` on a flat batch, with its state kept as `cached_conv` keeps its own."""
     out = v.new_zeros(v.shape)
     for tokens, states in _with_states(pool, Step(*step), offset, recurrence_state_shape(k.shape, v.shape)):
-        operands = (x[0, tokens] for x in (q, k, v, decay, strength))
-        out[0, tokens] = _recur(states[..., : k.shape[3]], *operands, rates, delta, unit_eps, scale)  # type: ignore[call-arg]
+        operands: Any = (x[0, tokens] for x in (q, k, v, decay, strength))
+        out[0, tokens] = _recur(states[..., : k.shape[3]], *operands, rates, delta, unit_eps, scale)  # type: ignore
     return out

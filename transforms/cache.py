@@ -18,7 +18,6 @@ from autodeploy.transforms.pattern import Pattern, capture, op, reshapes
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, code_line, record_match, require, rewrite
 
-
 _WITH_STATE = {ops.causal_conv: ops.cached_conv, ops.recurrence: ops.cached_recurrence}
 
 

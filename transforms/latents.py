@@ -4,7 +4,18 @@ from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
 from autodeploy.transforms.driver import graph_pass
-from autodeploy.transforms.graph import LINEAR, SLICE, Builder, arguments, aten, is_op, is_static, shape, source
+from autodeploy.transforms.graph import (
+    LINEAR,
+    SLICE,
+    Builder,
+    args_of,
+    arguments,
+    aten,
+    is_op,
+    is_static,
+    shape,
+    source,
+)
 from autodeploy.transforms.pattern import ANY, Pattern, capture, op, reshapes
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, require, rewrite
@@ -46,16 +57,16 @@ def _absorb(match: Match) -> Node | None:
 
 
 def _is_plain(attention: Node) -> bool:
-    q, k, v, scale, causal, *extras = arguments(attention).values()
+    causal, *extras = list(arguments(attention).values())[4:]
     return causal and all(extra is None for extra in extras)
 
 
 def latent_operands(attention: Node) -> list[Node] | None:
     """The first four arguments of `latent_attention`, if this attention's values are also the start of its keys."""
-    q, k, v = attention.args[:3]
-    if not all(is_op(x, aten.cat) and x.args[1] == 3 and len(source(x)) == 2 for x in (q, k)):  # type: ignore
+    q, k, v = args_of(attention)[:3]
+    if not all(is_op(x, aten.cat) and x.args[1] == 3 and len(source(x)) == 2 for x in (q, k)):
         return None
-    operands = [*source(q), *source(k)]  # type: ignore[arg-type]
+    operands = [*source(q), *source(k)]
     fits = operands[2] is v and shape(operands[2])[2:] == (1, shape(operands[0])[3])
     return operands if fits and _is_plain(attention) else None
 

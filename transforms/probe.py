@@ -87,7 +87,7 @@ def fill_value(node: Node) -> float | None:
 
 
 def uniform_value(node: Any) -> float | None:
-    """The number in every element of a filled tensor, such as a mask of ones, that has since been moved or converted."""
+    """The number in every element of a filled tensor, such as a mask of ones, perhaps since moved or converted."""
     if not is_tensor(node) or may_change(node):
         return None
     if not is_op(node, RESHAPE, PERMUTE, SLICE, CAST, aten.expand, aten.clone, aten.contiguous):

@@ -113,7 +113,7 @@ class _Logits(nn.Module):
         self.add_module(_ROOT, model)
         self.passes_positions = True
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor :
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
         # Without a mask, transformers looks for packed sequences in the positions.
         mask = torch.ones_like(input_ids)
         model = self.get_submodule(_ROOT)

@@ -1,4 +1,4 @@
-"""The causal convolution over a flat batch. Tiles run in parallel; a sequence's first one reads and writes its state."""
+"""The causal convolution over a flat batch. Tiles run in parallel; the first of a sequence keeps its state."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def _conv(
     table_width: int,
     first_line: int,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    LINES: tl.constexpr,
     KEPT: tl.constexpr,
     PAGE: tl.constexpr,
     BK: tl.constexpr,
@@ -46,9 +46,11 @@ def _conv(
     SHIFT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`KEPT` is the number of earlier inputs that an output reads."""
-    within = tl.arange(0, BC)[None, :]
-    channel, base = tl.program_id(0) * BC + within, first_line * STATE_LINE + tl.program_id(0) * BC
+    """`KEPT` is the number of earlier inputs that an output reads. Each takes `LINES` lines of `BC` elements."""
+    channel, base = (
+        tl.program_id(0) * BC + tl.arange(0, BC)[None, :],
+        first_line * (STATE_LINE // BC) + tl.program_id(0),
+    )
     real, num_tiles = channel < WIDTH, tl.load(counts + 1).to(tl.int32)
     num_items = num_tiles + tl.load(counts).to(tl.int32)
     wait_for_inputs(PDL)
@@ -68,8 +70,8 @@ def _conv(
                 inputs = inputs.to(tl.float32)
                 if tap < KEPT:
                     held = resumes & (source < edge)
-                    kept = state_at(pool, pages, base + (source - edge + KEPT).to(tl.int32) * PADDED, held, PAGE)
-                    inputs += tl.load(kept + within, held, 0.0)
+                    kept = state_at(pool, pages, base + (source - edge + KEPT).to(tl.int32) * LINES, held, BC, PAGE)
+                    inputs += tl.load(kept, held, 0.0)
                 total += inputs * tl.load(weight + channel * (KEPT + 1) + tap, real, 0.0).to(tl.float32)
             total = tl.where(live, apply_activation(total, total, FUNCTION, GATED, ALPHA, LIMIT, SHIFT), 0.0)
             tl.store(out + token * WIDTH + channel, total, real & (token < end))
@@ -78,10 +80,10 @@ def _conv(
             newest = end_of_run(first, end, row, rows, num_tokens) - KEPT + slot
             latest = tl.load(x + newest * x_stride + channel, real & (slot < KEPT) & (newest >= first), 0.0)
             stays = resumes & (newest < first)
-            old = state_at(pool, pages, base + (newest - first + KEPT).to(tl.int32) * PADDED, stays, PAGE)
-            state = latest.to(tl.float32) + tl.load(old + within, stays, 0.0)
+            old = state_at(pool, pages, base + (newest - first + KEPT).to(tl.int32) * LINES, stays, BC, PAGE)
+            state = latest.to(tl.float32) + tl.load(old, stays, 0.0)
             tl.debug_barrier()  # every thread has read the old state
-            tl.store(state_at(pool, pages, base + slot * PADDED, slot < KEPT, PAGE) + within, state, slot < KEPT)
+            tl.store(state_at(pool, pages, base + slot * LINES, slot < KEPT, BC, PAGE), state, slot < KEPT)
 
 
 def cached_conv(
@@ -99,7 +101,7 @@ def cached_conv(
     out, x = x.new_zeros(x.shape) if mixed else x.new_empty(x.shape), as_rows(x)  # no tile covers the padding
     tensors = (x, weight.contiguous(), bias, out, pool, page_table[-1], positions, rows, tiles if mixed else rows)
     numbers = (x.stride(0), tokens, page_table.shape[2], offset // layout.STATE_LINE)
-    sizes = {"WIDTH": width, "PADDED": padded, "KEPT": kept, "PAGE": pool.shape[1], "BK": power_of_2(kept)}
+    sizes = {"WIDTH": width, "LINES": padded // _CHANNELS, "KEPT": kept, "PAGE": pool.shape[1], "BK": power_of_2(kept)}
     blocks = {"BT": 8 if mixed else 1, "BC": _CHANNELS, "num_warps": 4 if mixed else 2, "num_stages": 1}
     grid = (cdiv(width, _CHANNELS), min(tokens, MIXED_PROGRAMS) if mixed else tokens)
     launch(_conv, grid, *tensors, counts, *numbers, **sizes, **blocks, **activation_constants(activation))

@@ -81,7 +81,7 @@ def _attend(
     d, e = tl.arange(0, F.block)[None, :], tl.arange(0, F.extra_block)[None, :]
     query, query_extra = tl.load(q + d, d < F.size, 0.0), tl.load(q_extra + e, e < F.extra_size, 0.0)
     top, total = tl.full((q.shape[0],), _NO_SCORE, tl.float32), tl.zeros((q.shape[0],), tl.float32)
-    result = tl.zeros((q.shape[0], F.block), tl.float32)
+    result = tl.full((q.shape[0], F.block), 0.0, tl.float32)
     for first in range(start, end, BT):
         t = first + tl.arange(0, BT)
         slots = _slots(latents, extras, pages, tl.minimum(t, end - 1), F)
@@ -129,7 +129,7 @@ def _attention(
     BT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Takes the tiles, or without them the singles. Their (token, head) pairs are lines, of which a program has `BQ`."""
+    """Takes the tiles, or without them the singles. Of their (token, head) pairs, a program has `BQ`."""
     first_line, d = (tl.num_programs(0) - 1 - tl.program_id(0)) * BQ, tl.arange(0, F.block)[None, :]
     line = first_line + tl.arange(0, BQ)[:, None]
     if tiles is None:

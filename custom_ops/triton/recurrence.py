@@ -5,7 +5,7 @@ and one strength for each token, as in Mamba 2 and the gated delta rule; otherwi
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -87,7 +87,9 @@ def _by_token(
     head: tl.tensor,
     e: tl.tensor,
     F: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> tl.tensor:
+    """Each token's inputs are read `AHEAD`, during the token before, unless there is only one."""
     d, e = tl.arange(0, F.key_block)[None, :], e[:, None]
     rate = 1.0
     if rates is not None:
@@ -97,7 +99,8 @@ def _by_token(
     for token in range(first, end):
         query, key, change = _unit(q, F), _unit(k, F), v.to(tl.float32)
         fade, gain = tl.exp(decay.to(tl.float32) * rate), strength.to(tl.float32)
-        q, k, v, decay, strength = _load_token(inputs, strides, tl.minimum(token + 1, end - 1), head, e, F)
+        if AHEAD:
+            q, k, v, decay, strength = _load_token(inputs, strides, tl.minimum(token + 1, end - 1), head, e, F)
         state *= fade
         if F.delta:
             change -= tl.sum(state * key, 1)[:, None]
@@ -190,7 +193,7 @@ def _recurrence(
     inputs, strides = (q, k, v, decay, strength), (q_stride, k_stride, v_stride, decay_stride, strength_stride)
     PARTS: tl.constexpr = (F.value_size + BV - 1) // BV
     head, e = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BV + tl.arange(0, BV)
-    lines, real = first_line * STATE_LINE + (head * F.value_size + e[:, None]) * F.key_block, e[:, None] < F.value_size
+    lines, real = first_line * (STATE_LINE // F.key_block) + head * F.value_size + e[:, None], e[:, None] < F.value_size
     num_items = tl.load(counts + (1 if BT > 0 else 0)).to(tl.int32)
     wait_for_inputs(PDL)
     for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
@@ -198,13 +201,13 @@ def _recurrence(
         if row == SCRATCH_ROW:
             tl.store(out + (first * F.heads + head) * F.value_size + e, 0.0, e < F.value_size)
         elif starts:
-            kept = state_at(pool, table + row * table_width, lines, real, F.page) + tl.arange(0, F.key_block)[None, :]
+            kept = state_at(pool, table + row * table_width, lines, real, F.key_block, F.page)
             state = tl.load(kept, real & (tl.load(positions + first) > 0), 0.0)
             end = end_of_run(first, end, row, rows, num_tokens) if BT > 0 else first + 1
             if BT > 1:
                 state = _by_chunk(state, inputs, strides, out, first, end, head, e, F, BT)
             else:
-                state = _by_token(state, inputs, strides, rates, out, first, end, head, e, F)
+                state = _by_token(state, inputs, strides, rates, out, first, end, head, e, F, BT == 1)
             tl.store(kept, state, real)
 
 
@@ -226,7 +229,7 @@ def cached_recurrence(
     positions, rows, single_rows, tiles, counts, page_table = layout.Step(*step)
     (_, tokens, heads, value_size), key_block, mixed = v.shape, power_of_2(k.shape[3]), len(tiles) > 0
     spans = (decay.shape[3], decay.shape[4], strength.shape[3])
-    options = (delta, -1.0 if unit_eps is None else unit_eps, scale, pool.shape[1])
+    options: Any = (delta, -1.0 if unit_eps is None else unit_eps, scale, pool.shape[1])
     form = Form(heads, heads // k.shape[2], k.shape[3], key_block, value_size, *spans, *options)
     out = v.new_zeros(v.shape) if mixed else v.new_empty(v.shape)  # no tile covers the padding
     inputs = [as_rows(x.flatten(2)) for x in (q, k, v, decay, strength)]
@@ -237,12 +240,11 @@ def cached_recurrence(
         grid, blocks = (heads * cdiv(value_size, lines), items), {"BV": lines, "BT": chunk, "num_warps": warps}
         launch(_recurrence, grid, *tensors, tiles if mixed else rows, counts, *numbers, F=form, num_stages=1, **blocks)
 
-    lines = min(power_of_2(value_size), 64, max(4096 // key_block, 1))
-    warps = max(lines * key_block // 1024, 1)
+    lines = min(power_of_2(value_size), 32, 1024 // key_block)  # for one warp, whose sums need no barrier
     if mixed and rates is None and spans == (1, 1, 1) and 16 <= key_block <= _MAX_CHUNKED_KEY:
         narrow = key_block <= 128 and v.element_size() < 4
         run(min(len(tiles), MIXED_PROGRAMS), 32 if narrow else 16, 32 if narrow else 16, 4)
     elif mixed:
-        run(min(len(tiles), MIXED_PROGRAMS), max(lines // warps, 1), 1, 1)
-    run(min(len(single_rows), MIXED_PROGRAMS) if mixed else tokens, lines, 0, warps)
+        run(min(len(tiles), MIXED_PROGRAMS), lines, 1, 1)
+    run(min(len(single_rows), MIXED_PROGRAMS) if mixed else tokens, lines, 0, 1)
     return out

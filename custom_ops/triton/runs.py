@@ -33,6 +33,9 @@ def end_of_run(first: tl.tensor, end: tl.tensor, row: tl.tensor, rows: tl.tensor
 
 
 @triton.jit
-def state_at(pool: tl.tensor, pages: tl.tensor, elements: tl.tensor, real: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """Pointers to elements of the state of the sequence whose page table is `pages`."""
-    return pool + tl.load(pages + elements // PAGE, real, 0).to(tl.int64) * PAGE + elements % PAGE
+def state_at(
+    pool: tl.tensor, pages: tl.tensor, lines: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, PAGE: tl.constexpr
+) -> tl.tensor:
+    """Pointers to (n, 1) lines of `WIDTH` elements, in the state of the sequence whose page table is `pages`."""
+    page = tl.load(pages + lines // (PAGE // WIDTH), real, 0).to(tl.int64)
+    return pool + (page * (PAGE // WIDTH) + lines % (PAGE // WIDTH)) * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -56,7 +56,9 @@ def state_and_latent_calls(dtype, thorough):
         return torch.empty(1, 512, *shape, dtype=dtype)
 
     state = (torch.empty(2, 49152), step_of(4), 512)
-    yield ops.cached_conv, (empty(8192), torch.empty(8192, 4, dtype=dtype), None, "silu", *state)
+    for tiles in (4, 0):
+        weight = torch.empty(8192, 4, dtype=dtype)
+        yield ops.cached_conv, (empty(8192), weight, None, "silu", state[0], step_of(tiles), 512)
     forms = [(128, 128, (1, 1), None, True)]
     if thorough:
         forms += [(256, 64, (1, 1), None, False), (128, 128, (1, 128), None, True)]
