@@ -13,7 +13,7 @@ from autodeploy.custom_ops.step import SCRATCH_ROW
 from autodeploy.custom_ops.triton.attention import Delegate
 from autodeploy.custom_ops.triton.launcher import Target, cdiv
 
-_LONG_MEAN_KEYS = 1536  # seen by a prompt token. Below it, the extra pass over the queries costs what is gained.
+_LONG_MEAN_KEYS = 768  # seen by a prompt token. Below it, the extra pass over the queries costs what is gained.
 _LONG_PAIRS = 2**22  # of a token and a key. Below it, launching without a graph costs what is gained.
 _PLAN_BYTES = 2**20  # of a decode step, at the largest batch
 
@@ -67,7 +67,7 @@ class Planner:
         self._kinds, self._page_size, self._everything = kinds, sizes.page_size, everything
         self._has_graphs, self._is_warm = sizes.largest_graph > 0, False
         self._prompt_backend = "fa3" if target.capability == 90 else "fa2"
-        scratch = max(_scratch_bytes(kind, sizes.largest_graph, target) for kind in kinds) if everything else 2**20
+        scratch = max(_scratch_bytes(kind, sizes.largest_graph, device) for kind in kinds) if everything else 2**20
         self._scratch = torch.zeros(scratch, dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[Kind, str, int], Any] = {}
         self._shared: dict[Kind, tuple[Tensor, Tensor]] = {}
@@ -156,9 +156,9 @@ def _pinned(values: np.ndarray) -> Tensor:
     return torch.from_numpy(values.astype(np.int32)).pin_memory()
 
 
-def _scratch_bytes(kind: Kind, max_batch_size: int, target: Target) -> int:
+def _scratch_bytes(kind: Kind, max_batch_size: int, device: torch.device) -> int:
     """FlashInfer's partial results: in a graph of the largest batch, or with prompts cut to fill the GPU."""
     members = kind.heads // kind.kv_heads
     lines = 16 if members <= 16 else 64 if members <= 64 else 128
     in_graph = kind.heads * lines * (max_batch_size + cdiv(max_batch_size * members, lines))
-    return 4 * (kind.size + 2) * max(in_graph, members * 128 * 2 * target.multiprocessors)
+    return 4 * (kind.size + 2) * max(in_graph, members * 128 * 2 * Target.of(device).multiprocessors)

@@ -44,6 +44,13 @@ def test_kernels_equal_the_reference(dtype, step, form):
     check(paged_case(STEPS[step], dtype, padding=step != "split", **sizes), dtype, **options)
 
 
+@pytest.mark.parametrize("window", [None, 600])
+def test_long_contexts_are_cut(window):
+    lengths = (900, 0, 3, 64, 31, 620, 0)
+    args = paged_case([(n, 1) for n in lengths], torch.float32, heads=4, kv_heads=4, padding=2, window=window)
+    check(args, torch.float32)
+
+
 def test_too_many_sequences_to_cut():
     check(paged_case([(2, 1)] * 257, torch.float32, heads=1, kv_heads=1), torch.float32)
 

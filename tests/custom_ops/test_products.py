@@ -95,6 +95,8 @@ def test_moe(dtype, tokens, experts, k, activation):
     extras = [randn(*shape, dtype=dtype) for shape in ((experts, rows), (experts, hidden), x.shape) if biased]
     check_kernel(ops.moe, x, chosen, shares, up, down, activation, *extras)
     check_kernel(ops.expert_linear, x, chosen, up, *extras[:1])
+    if biased:  # half of the experts are another rank's
+        check_kernel(ops.moe, x, chosen.where(chosen % 2 == 0, -1), shares, up, down, activation, *extras)
 
 
 @pytest.mark.parametrize("renormalise", [False, True])

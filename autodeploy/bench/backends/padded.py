@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, StoppingCriteriaList
 
 from autodeploy.bench.protocol import Request, Setup
 
+# Not cuDNN, which torch prefers on Hopper: it builds a plan for each new length, so on every step.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _GATHER_S = 0.001  # for the requests that follow a finished batch to join the next
 
 
@@ -24,7 +27,8 @@ def generate_padded(model: Any, requests: Sequence[Request], **hooks: Any) -> li
     # Replaced rather than passed, because unset fields would be filled from the model's own: its EOS and penalties.
     longest = max(request.output_tokens for request in requests)
     model.generation_config = GenerationConfig(max_new_tokens=longest, do_sample=False, pad_token_id=0)
-    rows = model.generate(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **hooks)[:, width:]
+    with sdpa_kernel(_ATTENTION):
+        rows = model.generate(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **hooks)[:, width:]
     return [row[: request.output_tokens] for row, request in zip(rows.tolist(), requests, strict=True)]
 
 
