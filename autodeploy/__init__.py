@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from autodeploy.frontend.export import export
     from autodeploy.llm import LLM
     from autodeploy.options import CudaGraphConfig, KvCacheConfig
+    from autodeploy.runtime.guided import GuidedDecodingParams
     from autodeploy.runtime.handle import RequestHandle
     from autodeploy.runtime.outputs import CompletionOutput, Logprob, RequestOutput
     from autodeploy.runtime.params import SamplingParams
@@ -26,6 +27,7 @@ __all__ = [
     "CompletionOutput",
     "CudaGraphConfig",
     "EngineError",
+    "GuidedDecodingParams",
     "KvCacheConfig",
     "Logprob",
     "ModelLoadError",
@@ -42,6 +44,7 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "runtime.params",
+    "GuidedDecodingParams": "runtime.guided",
     "RequestHandle": "runtime.handle",
     "export": "frontend.export",
     **dict.fromkeys(["CudaGraphConfig", "KvCacheConfig"], "options"),

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from autodeploy.errors import OptionError
 from autodeploy.frontend.info import ModelInfo
+from autodeploy.runtime.grammar import Grammar, GrammarCompiler
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.runtime.request import Request
 
@@ -45,6 +47,8 @@ class Intake:
         own_eos = getattr(tokenizer, "eos_token_id", None)
         self._eos_ids = {*info.eos_token_ids, *([own_eos] if own_eos is not None and own_eos < info.vocab_size else [])}
         self._ids = itertools.count(1)
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = threading.Lock()
 
     def check(self, params: Any) -> SamplingParams:
         if not isinstance(params := SamplingParams() if params is None else params, SamplingParams):
@@ -54,6 +58,10 @@ class Intake:
             raise OptionError(_NO_TOKENIZER.format("it cannot find stop strings", "use stop_token_ids"))
         if params.stop and not params.detokenize:
             raise OptionError("Stop strings are found in the text, so they need detokenize=True.")
+        if params.guided_decoding and self._tokenizer is None:
+            raise OptionError(_NO_TOKENIZER.format("it cannot follow a grammar", "drop guided_decoding"))
+        if params.guided_decoding and params.end_id not in (None, *self._eos_ids):
+            raise OptionError("Structured output ends with one of the model's own EOS tokens: drop end_id.")
         return params
 
     def request(self, prompt: Any, params: SamplingParams, streaming: bool) -> tuple[Request, str | None]:
@@ -74,13 +82,23 @@ class Intake:
             )
         decoder = self._tokenizer.backend_tokenizer if params.detokenize and self._tokenizer is not None else None
         max_length = len(ids) + min(params.max_tokens or room, room)
-        return Request(next(self._ids), ids, params, max_length, self._stop_ids(params), streaming, decoder), text
+        stop_ids, grammar = self._stop_ids(params), self._grammar(params)
+        return Request(next(self._ids), ids, params, max_length, stop_ids, streaming, decoder, grammar), text
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        if params.guided_decoding is None:
+            return None
+        with self._compiler_lock:
+            if self._compiler is None:
+                backend = self._tokenizer.backend_tokenizer
+                self._compiler = GrammarCompiler(backend, self._info.vocab_size, self._eos_ids)
+        return self._compiler.compile(params.guided_decoding.grammar)
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         own = frozenset(params.stop_token_ids or ())
         if params.ignore_eos or params.end_id == -1:
             return own
-        return own | (self._eos_ids if params.end_id is None else {params.end_id})
+        return own | (self._eos_ids if params.end_id is None or params.guided_decoding else {params.end_id})
 
     def encode(self, text: str, add_special_tokens: bool, truncated: bool = True) -> list[int]:
         if self._tokenizer is None:

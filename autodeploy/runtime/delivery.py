@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.sampling import NOT_FINITE
-from autodeploy.errors import EngineError, first_line
+from autodeploy.errors import EngineError, OptionError, first_line
+from autodeploy.runtime.grammar import Cursor, Masks
 from autodeploy.runtime.outputs import FinishReason
 from autodeploy.runtime.request import Completion, Request
 from autodeploy.runtime.sampler import read_logprobs
@@ -28,8 +29,9 @@ class Delivery:
         self._updated_s = np.zeros(num_rows)  # when a streamed row's reader was last woken; 0: not yet
         self._delivered_s = 0.0
         self._stop_ids = np.full((num_rows, 1), NOT_FINITE)
-        self.processed: set[Completion] = set()
-        """The sequences with Python logits processors that have started and not ended."""
+        self.processed: dict[Completion, Cursor | None] = {}
+        """The sequences with a grammar or Python logits processors that have started and not ended."""
+        self._masks: Masks | None = None
         self.changed: set[Request] = set()
         """Requests whose readers should be woken."""
         self.generated_tokens = 0
@@ -46,8 +48,8 @@ class Delivery:
                 self._stop_ids[row, :count] = list(request.stop_ids)
             if params.stop and completion.text is None:
                 completion.text = request.new_text()
-            if params.logits_processor:
-                self.processed.add(completion)
+            if (request.grammar or params.logits_processor) and completion not in self.processed:
+                self.processed[completion] = Cursor(request.grammar, len(request.prompt)) if request.grammar else None
 
     def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None) -> None:
         scheduler, sampled = self._scheduler, batch.num_sampled
@@ -114,7 +116,7 @@ class Delivery:
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         request, completion = sequence
         self._scheduler.remove(completion)
-        self.processed.discard(completion)
+        self.processed.pop(completion, None)
         if reason == "cancelled" and completion.text is not None:
             completion.text.feed([], last=True, may_stop=False)
         completion.finish_reason = reason
@@ -132,12 +134,33 @@ class Delivery:
                 self._finish(Sequence(request, completion), "cancelled")
 
     def process_logits(self, batch: Batch, logits: Tensor, first_line_index: int) -> None:
-        """Call each line's logits processors, as TensorRT-LLM does. One that raises fails its own request."""
+        """Edit one slice of a step's logits. Grammars go last, so that nothing can undo them."""
+        rows = batch.pick_rows[: batch.num_sampled].tolist()
+        if not first_line_index:
+            self._fill_masks(rows, logits.device)
+        self._call_processors(rows[first_line_index : first_line_index + len(logits)], logits)
+        if self._masks:
+            self._masks.apply(logits, first_line_index)
+
+    def _fill_masks(self, rows: list[int], device: torch.device) -> None:
+        scheduler, cursors = self._scheduler, {}
+        for line, row in enumerate(rows):
+            if cursor := self.processed.get(scheduler.sequences[row].completion):
+                cursor.advance(scheduler.tokens[row, : scheduler.known[row]])
+                cursors[line] = cursor
+        if cursors or self._masks:
+            self._masks = self._masks or Masks(device)
+            self._masks.fill(cursors)
+        for line, cursor in cursors.items():
+            if cursor.problem and (sequence := scheduler.sequences.get(rows[line])):
+                self.end(sequence.request, _grammar_failed(cursor.problem))
+
+    def _call_processors(self, rows: list[int], logits: Tensor) -> None:
+        """As TensorRT-LLM does. One that raises fails its own request."""
         scheduler = self._scheduler
         stream = torch.cuda.current_stream().cuda_stream if logits.is_cuda else None
-        rows = batch.pick_rows[: batch.num_sampled][first_line_index : first_line_index + len(logits)]
-        for line, row in enumerate(rows.tolist()):
-            if (sequence := scheduler.sequences.get(row)) is None or sequence.completion not in self.processed:
+        for line, row in enumerate(rows):
+            if (sequence := scheduler.sequences.get(row)) is None or not sequence.request.params.logits_processor:
                 continue
             request, own = sequence.request, logits[line, None, None]
             try:
@@ -159,6 +182,12 @@ def _processor_failed(cause: Exception) -> EngineError:
         link.__traceback__, link = None, link.__cause__ or link.__context__
     error = EngineError(f"The logits processor raised {type(cause).__name__}: {first_line(cause)}")
     error.__cause__ = cause
+    return error
+
+
+def _grammar_failed(problem: str) -> EngineError:
+    error = EngineError(f"The schema or grammar cannot be followed any further: {problem}")
+    error.__cause__ = OptionError(problem)
     return error
 
 

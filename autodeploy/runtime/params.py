@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autodeploy.errors import OptionError
+from autodeploy.runtime.guided import GuidedDecodingParams
 from autodeploy.validation import flag, integer, number, require_known
 
 MAX_N = 1024
@@ -45,7 +46,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     logits_processor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
-    guided_decoding: None = None
+    guided_decoding: GuidedDecodingParams | None = None
 
     def __new__(cls, **options: Any) -> "SamplingParams":
         require_known("sampling parameter", options, cls)
@@ -54,8 +55,6 @@ class SamplingParams:
     def checked(self, vocab_size: int) -> "SamplingParams":
         """A private copy with every value checked, and with collections in one form. Raises `OptionError`."""
         require_known("sampling parameter", vars(self), self)
-        if self.guided_decoding is not None:
-            raise OptionError("guided_decoding is not supported. A logits_processor can constrain the output.")
         own = copy.copy(self)
 
         def check(name: str, rule: Callable[..., Any], *bounds: Any, **options: Any) -> None:
@@ -98,6 +97,12 @@ class SamplingParams:
             integer("A logit_bias token id", token, 0, vocab_size - 1): number("A logit bias", bias, -1e30, 1e30)
             for token, bias in biases.items()
         }
+        if (guide := self.guided_decoding) is not None:
+            if not isinstance(guide, GuidedDecodingParams):
+                raise OptionError(f"guided_decoding must be a GuidedDecodingParams, not {type(guide).__name__}.")
+            if own.ignore_eos or own.min_tokens:
+                raise OptionError("Structured output ends where its grammar does: drop ignore_eos and min_tokens.")
+            own.guided_decoding = GuidedDecodingParams(grammar=guide.as_lark())
         return own
 
     @property

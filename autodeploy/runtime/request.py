@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from autodeploy.custom_ops.sampling import SEED_BITS
+from autodeploy.runtime.grammar import Grammar
 from autodeploy.runtime.outputs import FinishReason, TokenLogprobs
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.runtime.text import Detokenizer, Text
@@ -27,6 +28,7 @@ class Request:
     streaming: bool = False
     tokenizer: Tokenizer | None = None
     """None when no text is wanted."""
+    grammar: Grammar | None = None
     completions: list["Completion"] = field(init=False)
     prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int | None = None

@@ -109,12 +109,12 @@ class Text:
             end, start, stop = min(found)
             self.visible += text[: end if self._keep_stop else start]
             return stop
-        cut = len(text) if last else min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        cut = len(text) if last else min((partial_start(text, stop) for stop in self._stops), default=len(text))
         self.visible, self._pending = self.visible + text[:cut], text[cut:]
         return None
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

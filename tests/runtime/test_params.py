@@ -41,7 +41,7 @@ from autodeploy import OptionError, SamplingParams
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"logits_processor": [3]}, "must be a function"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
-        ({"guided_decoding": {}}, "not supported"),
+        ({"guided_decoding": {}}, "must be a GuidedDecodingParams"),
     ],
 )
 def test_a_bad_value_is_named(settings, message):

@@ -1,0 +1,100 @@
+"""Compiles grammars with llguidance, and rules out the tokens that would break them."""
+
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from autodeploy.errors import OptionError, first_line
+from autodeploy.runtime.transfer import upload
+
+_CACHED_GRAMMARS = 64
+
+
+class GrammarCompiler:
+    """Works on the caller's thread, mostly without the GIL. Making one takes up to a second or two."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        from llguidance import LLTokenizer
+
+        if not eos_ids:
+            raise OptionError("Structured output needs an EOS token to end with, and this model has none.")
+        size = max(vocab_size, tokenizer.get_vocab_size())
+        try:
+            vocabulary = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(eos_ids))
+        except ValueError as error:
+            raise OptionError(f"Structured output cannot use this tokenizer: {first_line(error):.200}") from None
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(Grammar, vocabulary))
+
+
+class Grammar:
+    def __init__(self, vocabulary: Any, lark: str) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        self.start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+        self.mask_bytes = -(-vocabulary.vocab_size // 32) * 4
+        self.start.compute_bitmask()  # some faults show only with the first mask
+        if problem := self.start.get_error() or "".join(self.start.get_grammar_warnings()):
+            raise OptionError(f"The schema or grammar cannot be enforced: {_reason(problem)}")
+
+
+class Cursor:
+    """How far one sequence has come in its grammar."""
+
+    def __init__(self, grammar: Grammar, position: int) -> None:
+        self.matcher, self.mask_bytes, self._position = grammar.start.deep_copy(), grammar.mask_bytes, position
+
+    def advance(self, tokens: np.ndarray) -> None:
+        """`tokens` is the whole sequence, so a step that is planned twice counts once."""
+        if self._position < len(tokens):
+            self.matcher.consume_tokens(tokens[self._position :].tolist())
+            self._position = len(tokens)
+
+    @property
+    def problem(self) -> str | None:
+        return _reason(self.matcher.get_error()) if self.matcher.is_error() else None
+
+
+class Masks:
+    """One step's masks, a bit for each token. They are computed while the device runs the model's body."""
+
+    def __init__(self, device: torch.device) -> None:
+        from llguidance import LLExecutor
+
+        self._executor, self._device = LLExecutor(), device
+        self._bits = upload(1 << np.arange(8, dtype=np.uint8), device)
+        self._lines = np.empty(0, np.int64)
+        self._masks = np.empty((0, 0), np.uint8)
+
+    def fill(self, cursors: dict[int, Cursor]) -> None:
+        """`cursors` is by line of logits, in order."""
+        self._lines = np.fromiter(cursors, np.int64, len(cursors))
+        if cursors:
+            masks = self._masks = np.empty((len(cursors), next(iter(cursors.values())).mask_bytes), np.uint8)
+            matchers = [(cursor.matcher, index) for index, cursor in enumerate(cursors.values())]
+            self._executor.unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks.shape[1], len(masks))
+
+    def apply(self, logits: Tensor, first_line: int) -> None:
+        start, end = self._lines.searchsorted([first_line, first_line + len(logits)])
+        if start == end:
+            return
+        masks = upload(self._masks[start:end], self._device)
+        forbidden = ((masks[:, :, None] & self._bits) == 0).flatten(1)[:, : logits.shape[1]]
+        if end - start == len(logits):
+            logits.masked_fill_(forbidden, -torch.inf)
+        else:
+            lines = upload(self._lines[start:end] - first_line, self._device)
+            logits.index_copy_(0, lines, logits.index_select(0, lines).masked_fill_(forbidden, -torch.inf))
+
+
+def _reason(error: str) -> str:
+    """Without the place and the excerpt, which are those of a grammar that the user may not have written."""
+    text = " ".join(re.split(r"\n *\d+ \|", error)[0].split())
+    text = re.sub(r"^at \d+\(\d+\): | <non-verbose/>", "", text)
+    return "no text can match it" if text.startswith("NoExtension") else f"{text:.300}"
