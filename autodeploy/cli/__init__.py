@@ -9,6 +9,7 @@ from autodeploy.cli.bench import bench
 from autodeploy.cli.check import check
 from autodeploy.cli.explain import explain
 from autodeploy.cli.generate import generate
+from autodeploy.cli.serve import serve
 from autodeploy.errors import AutoDeployError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
+app.command()(serve)
 app.command()(explain)
 app.command()(check)
 app.add_typer(bench, name="bench")

@@ -1,0 +1,48 @@
+"""`autodeploy serve MODEL`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from autodeploy.cli.engine_flags import Model, flag, with_engine_flags
+from autodeploy.extras import require_extra
+from autodeploy.serve.port import reserve_port
+from autodeploy.serve.settings import Settings
+
+_KEY_VARIABLE = "AUTODEPLOY_API_KEY"
+
+
+@with_engine_flags
+def serve(
+    model: Model,
+    *,
+    host: Annotated[str, flag("host", "The address to listen on. 0.0.0.0: every interface.")] = Settings.host,
+    port: Annotated[int, flag("port", "0: any free one.")] = Settings.port,
+    api_key: Annotated[
+        str | None, flag("api_key", f"Guards all routes but /health. Default: ${_KEY_VARIABLE}.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, flag("served_model_name", "What requests call it. Default: MODEL.")
+    ] = None,
+    chat_template: Annotated[Path | None, flag("chat_template", "A Jinja file, in place of the tokenizer's.")] = None,
+    response_template: Annotated[
+        Path | None, flag("response_template", "A JSON file that tells transformers how to parse replies.")
+    ] = None,
+    max_queue: Annotated[int, flag("max_queue", "The most sequences that wait. More get a 429.")] = Settings.max_queue,
+    max_body_bytes: Annotated[int, flag("max_body_bytes", "A larger request gets a 413.")] = Settings.max_body_bytes,
+    drain_timeout: Annotated[
+        float, flag("drain_timeout", "Seconds that requests get to finish after SIGTERM or Ctrl-C.")
+    ] = Settings.drain_timeout_s,
+    access_log: Annotated[bool, flag("access_log", "Log each request's route, status and time.")] = False,
+    options: dict[str, Any],
+) -> None:
+    """Compile a model, then serve it with OpenAI's API."""
+    require_extra("serve", "The server", "fastapi", "uvicorn", "prometheus_client", "llguidance")
+    # Not typer's envvar, which takes an empty key for none and would leave the server open.
+    key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
+    name = model if served_model_name is None else served_model_name
+    settings = Settings(name, host, port, key, max_body_bytes, max_queue, drain_timeout, access_log)
+    with reserve_port(host, port) as listener:
+        from autodeploy.serve.launch import launch
+
+        launch(model, options, settings, listener, chat_template, response_template)

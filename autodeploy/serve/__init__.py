@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over an `LLM`. docs/serving.md describes it."""

@@ -1,0 +1,82 @@
+"""The life of the HTTP server: it drains on a signal, and ends when the engine does."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from autodeploy.errors import EngineError
+from autodeploy.serve.errors import log
+from autodeploy.serve.port import prepare_to_listen
+from autodeploy.serve.service import Service
+
+_KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+_LAST_WORDS_S = 1.0
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, service: Service, on_ready: Callable[[], None] = lambda: None) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=8192,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        super().__init__(config)
+        self._service, self._on_ready = service, on_ready
+        self._failed_s: float | None = None
+        self._drain_until_s: float | None = None
+        self.failure: EngineError | None = None
+
+    def serve_on(self, listener: socket.socket) -> None:
+        """Until a signal, or until the engine fails, which is then raised."""
+        prepare_to_listen(listener)
+        self.run([listener])
+        if self.failure:
+            raise self.failure
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the drain. uvicorn's own handler would have the signal kill the process afterwards."""
+        self._drain_until_s = time.monotonic() + (0 if self.should_exit else self._service.settings.drain_timeout_s)
+        self.should_exit = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        """After a failure the port stays open for a moment, so that a health check sees why."""
+        self._note_failure()
+        if self._failed_s and time.monotonic() - self._failed_s > _LAST_WORDS_S:
+            self.handle_exit(0, None)
+            self._drain_until_s = time.monotonic()
+        return await super().on_tick(counter)
+
+    def _note_failure(self) -> None:
+        try:
+            self._service.llm.check_health()
+        except EngineError as error:
+            self.failure, self._failed_s = error, self._failed_s or time.monotonic()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if not self.failure:
+            log.info("Draining: requests in flight have %g s to finish.", self._service.settings.drain_timeout_s)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while not closing.done() and time.monotonic() < (self._drain_until_s or 0):
+            await asyncio.wait([closing], timeout=0.1)
+        self._note_failure()
+        # Those that are left get an error from the engine, and a moment to read it.
+        await asyncio.to_thread(self._service.llm.shutdown)
+        await asyncio.wait([closing], timeout=_LAST_WORDS_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
