@@ -4,12 +4,13 @@ import dataclasses
 import time
 import weakref
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from autodeploy.compile.cache import compile_model
+from autodeploy.compile.cache import compile_models
 from autodeploy.compile.kernels import flashinfer_is_ready
+from autodeploy.compile.model import CompiledModel
 from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
 from autodeploy.errors import OptionError
 from autodeploy.frontend.hub import find_model
@@ -23,6 +24,9 @@ from autodeploy.runtime.handle import RequestHandle
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.startup import start_engine
 
+if TYPE_CHECKING:
+    from autodeploy.distributed.leader import Leader
+
 
 class LLM:
     """Compiles `model`, a Hub id, a folder or a loaded transformers model, and starts an engine for it.
@@ -33,30 +37,19 @@ class LLM:
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         started, chosen = time.perf_counter(), Options(tokenizer=tokenizer, **options)
         phases, is_name = Phases(chosen.verbose), isinstance(model, str | PathLike)
-        phases.say(f"Starting {model if is_name else type(model).__name__} on {chosen.device}")
-        if is_name:
-            with phases("Find the model's files"):
-                model = find_model(model, chosen.revision, weights=not chosen.skip_loading_weights)
-        kwargs = dict(chosen.model_kwargs)
-        source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, kwargs, chosen.skip_loading_weights)
-        checkpoint = open_weights(source)
-        compiled = compile_model(
-            source,
-            checkpoint,
-            phases,
-            chosen.max_seq_len,
-            chosen.transforms,
-            chosen.verify_passes,
-            chosen.compile_cache,
-        )
-        self._tokenizer = None
-        if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
-            with phases("Load the tokenizer"):
-                self._tokenizer = find_tokenizer(source, tokenizer, chosen.compile_cache)
-        if chosen.may_add_flashinfer and flashinfer_is_ready(compiled, chosen.device):
-            chosen.attn_backend = "triton+flashinfer"
-        self._engine = start_engine(compiled, checkpoint, chosen, phases)
-        self._close = weakref.finalize(self, _close, self._engine, chosen.device)
+        leader = None
+        if chosen.mesh.world_size > 1:
+            from autodeploy.distributed.leader import lead_or_follow
+
+            leader = lead_or_follow(model, chosen, phases)
+        phases.say(f"Starting {model if is_name else type(model).__name__} on {chosen.where}")
+        try:
+            compiled = self._start(model, chosen, phases, leader)
+        except BaseException:
+            if leader:
+                leader.close()
+            raise
+        self._close = weakref.finalize(self, _close, self._engine, chosen.device, leader)
 
         length = self._engine.limits.max_seq_len
         self._intake = Intake(compiled.info, self._tokenizer, length, lowered=length < compiled.max_seq_len)
@@ -69,6 +62,27 @@ class LLM:
         phases.say(
             f"Ready in {time.perf_counter() - started:.1f} s: {dtype}, {chosen.attn_backend}, {chosen.compile_backend}"
         )
+
+    def _start(self, model: Any, chosen: Options, phases: Phases, leader: "Leader | None") -> CompiledModel:
+        if isinstance(model, str | PathLike):
+            with phases("Find the model's files"):
+                model = find_model(model, chosen.revision, weights=not chosen.skip_loading_weights)
+        kwargs = dict(chosen.model_kwargs)
+        source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, kwargs, chosen.skip_loading_weights)
+        checkpoint = open_weights(source)
+        settings = (chosen.max_seq_len, chosen.transforms, chosen.verify_passes, chosen.compile_cache, chosen.mesh)
+        models = compile_models(source, checkpoint, phases, *settings)
+        self._tokenizer = None
+        if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
+            with phases("Load the tokenizer"):
+                self._tokenizer = find_tokenizer(source, chosen.tokenizer, chosen.compile_cache)
+        if chosen.may_add_flashinfer and flashinfer_is_ready(models[0], chosen.device):
+            chosen.attn_backend = "triton+flashinfer"
+        if leader:
+            self._engine = leader.start(models, source, checkpoint, chosen, phases)
+        else:
+            self._engine = start_engine(models[0], checkpoint, chosen, phases)
+        return models[0]
 
     @property
     def tokenizer(self) -> Any:
@@ -146,7 +160,9 @@ class LLM:
         return handles
 
 
-def _close(engine: Engine, device: torch.device) -> None:
+def _close(engine: Engine, device: torch.device, leader: "Leader | None") -> None:
     engine.shutdown()
+    if leader:
+        leader.close(engine.ended_cleanly)
     if device.type == "cuda" and engine.ended_cleanly:
         torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autodeploy.compile.model import Mesh
 from autodeploy.errors import OptionError
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.graphs import batch_sizes
@@ -24,6 +25,7 @@ DTYPES = {
 MAX_BATCH_SIZE = 16_384
 MAX_NUM_TOKENS = 262_144
 MAX_SEQ_LEN = 2**24
+MAX_WORLD_SIZE = 64
 _FLAGS = (
     "skip_tokenizer_init",
     "trust_remote_code",
@@ -101,6 +103,9 @@ class Options:
     world_size: int | None = None
     tensor_parallel_size: int | None = None
     moe_expert_parallel_size: int | None = None
+    distributed_backend: Any = None
+    allreduce_strategy: str = "NCCL"
+    rendezvous_timeout_s: float = 600.0
     speculative_config: Any = None
 
     def __new__(cls, **options: Any) -> "Options":
@@ -115,9 +120,6 @@ class Options:
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise OptionError("skip_tokenizer_init would ignore the given tokenizer. Set only one of them.")
         choice("backend", self.backend, ("autodeploy", "_autodeploy", "pytorch"))
-        for name in ("world_size", "tensor_parallel_size", "moe_expert_parallel_size"):
-            if getattr(self, name) is not None and integer(name, getattr(self, name), 0) > 1:
-                raise OptionError(f"{name}={getattr(self, name)} is not supported: an engine runs on one device.")
         if self.speculative_config is not None:
             raise OptionError("speculative_config is not supported.")
         self.model_kwargs = {} if self.model_kwargs is None else self.model_kwargs
@@ -130,6 +132,7 @@ class Options:
         elif not isinstance(self.dtype, torch.dtype):
             self.dtype = None if on_gpu else torch.float32
         self._choose_sizes(on_gpu)
+        self._choose_ranks(on_gpu)
         self._choose_backends(on_gpu)
 
     def _choose_sizes(self, on_gpu: bool) -> None:
@@ -147,8 +150,35 @@ class Options:
         self.step_timeout_s = number("step_timeout_s", timeout_s, 0, 1e9, above_low=True)
         self.kv_cache_config = _section("kv_cache_config", self.kv_cache_config, KvCacheConfig)
 
+    def _choose_ranks(self, on_gpu: bool) -> None:
+        """As in TensorRT-LLM, the sets of ranks that experts are dealt to lie within the tensor-parallel ranks."""
+        world, tp, ep = (
+            None if getattr(self, name) is None else max(integer(name, getattr(self, name), 0, MAX_WORLD_SIZE), 1)
+            for name in ("world_size", "tensor_parallel_size", "moe_expert_parallel_size")
+        )
+        ep = ep or 1
+        only_experts = tp == 1 and ep > 1
+        world = world or (ep if only_experts else tp or ep)
+        if world != (ep if only_experts else tp or world):
+            raise OptionError(
+                f"world_size={world} does not agree with tensor_parallel_size={tp}, which counts all the ranks. "
+                "Set only one of them."
+            )
+        if world % ep:
+            raise OptionError(f"moe_expert_parallel_size={ep} must divide the number of ranks, {world}.")
+        self.world_size, self.tensor_parallel_size, self.moe_expert_parallel_size = world, tp or world, ep
+        self.rendezvous_timeout_s = number("rendezvous_timeout_s", self.rendezvous_timeout_s, 0, 1e6, above_low=True)
+        backend = self.distributed_backend or ("nccl" if on_gpu else "gloo")
+        self.distributed_backend = choice("distributed_backend", backend, ("nccl", "gloo"))
+        if backend == "nccl" and not on_gpu:
+            raise OptionError("distributed_backend='nccl' needs CUDA devices. Use 'gloo'.")
+        choice("allreduce_strategy", self.allreduce_strategy, ("NCCL", "AUTO", "SYMM_MEM"))
+        if self.allreduce_strategy == "SYMM_MEM" and (backend != "nccl" or self.attn_backend == "torch" or world > 8):
+            raise OptionError("allreduce_strategy='SYMM_MEM' needs NCCL, the Triton kernels and at most 8 GPUs.")
+        self.mesh = Mesh(world, ep, only_experts, self.allreduce_strategy == "SYMM_MEM") if world > 1 else Mesh()
+
     def _choose_backends(self, on_gpu: bool) -> None:
-        self.may_add_flashinfer = on_gpu and self.attn_backend is None
+        self.may_add_flashinfer = on_gpu and self.attn_backend is None and self.world_size == 1
         kernels = self.attn_backend or ("triton" if on_gpu else "torch")
         self.attn_backend = choice("attn_backend", kernels, ATTN_BACKENDS)
         if "flashinfer" in kernels and not on_gpu:
@@ -158,8 +188,11 @@ class Options:
         if kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
             raise OptionError("attn_backend='triton' needs a CUDA device. Use 'torch'.")
         can_capture = on_gpu and kernels != "torch"
-        backend = self.compile_backend or ("torch-opt" if can_capture else "torch-simple")
+        over_gloo = self.mesh.world_size > 1 and self.distributed_backend == "gloo"
+        backend = self.compile_backend or ("torch-opt" if can_capture and not over_gloo else "torch-simple")
         self.compile_backend = choice("compile_backend", backend, COMPILE_BACKENDS)
+        if self.uses_graphs and can_capture and over_gloo:
+            raise OptionError("CUDA graphs cannot capture gloo's collectives. Use 'torch-simple' or 'torch-compile'.")
         if self.uses_graphs and not can_capture:
             raise OptionError(
                 f"compile_backend={backend!r} captures CUDA graphs, which needs a CUDA device and "
@@ -168,6 +201,10 @@ class Options:
         if self.uses_graphs or self.cuda_graph_config is not None:
             self.cuda_graph_config = _section("cuda_graph_config", self.cuda_graph_config, CudaGraphConfig)
             self.cuda_graph_config.sizes(self.max_batch_size)
+
+    @property
+    def where(self) -> str:
+        return f"{self.device}, {self.world_size} ranks" if self.mesh.world_size > 1 else str(self.device)
 
     @property
     def uses_graphs(self) -> bool:

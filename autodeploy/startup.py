@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +14,7 @@ from autodeploy.compile.model import CompiledModel
 from autodeploy.errors import NotEnoughMemoryError
 from autodeploy.options import Options
 from autodeploy.progress import Phases
-from autodeploy.runtime.config import Limits
+from autodeploy.runtime.config import Limits, Planner, Program
 from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.memory import GIB, free_bytes, longest_sequence, pool_bytes
 from autodeploy.runtime.runner import Runner
@@ -24,43 +25,100 @@ from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import loading_weights
 
 
-def start_engine(model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases) -> Engine:
+class Peers:
+    """The other ranks, as start-up meets them. One device has none."""
+
+    sharing = 1
+    """The ranks that draw on this device's memory."""
+
+    def connect(self, model: CompiledModel, kernels: Kernels, options: Options) -> Kernels:
+        """`kernels`, with collectives."""
+        return kernels
+
+    def runner(self, program: Program, limits: Limits, planner: Planner | None) -> Runner:
+        return Runner(program, limits, planner)
+
+    def smallest(self, number: int, awaited: str) -> int:
+        """Of every rank's `number`. A rank that is late is said not to have done what is `awaited`."""
+        return number
+
+    def check(self) -> None:
+        """Raise if another rank has failed."""
+
+    def close(self, cleanly: bool = False) -> None:
+        """Let the other ranks go."""
+
+
+class Started(NamedTuple):
+    runner: Runner
+    limits: Limits
+    paging: Paging
+    num_pages: int
+
+
+def start_engine(
+    model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases, peers: Peers | None = None
+) -> Engine:
+    peers = peers or Peers()
+    runner, limits, paging, num_pages = start_runner(model, checkpoint, options, phases, peers)
+    tables = PageTables(paging, num_pages, limits.max_batch_size + 1, limits.max_seq_len, limits.reuse_prefixes)
+    return Engine(runner, Scheduler(limits, tables, model.info.vocab_size), limits, peers.close)
+
+
+def start_runner(
+    model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases, peers: Peers
+) -> Started:
     device, limits = options.device, options.limits(model.max_seq_len)
     with _memory_errors(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernels = kernels_for(options.attn_backend, device)
         require_support(model, kernels)
         require_room(model, device)
-        runner = _load(model, checkpoint, kernels, limits, options, phases)
+        runner = _load(model, checkpoint, kernels, limits, options, phases, peers)
         with phases("Allocate the cache"):
             paging = Paging.of(model.cache_layout, limits)
-            capacity = pool_capacity(model, runner, paging, limits, options)
+            # A rank with fewer KV heads has smaller pages, and needs more of them for the same state.
+            paging = dataclasses.replace(paging, state_pages=-peers.smallest(-paging.state_pages, "load the weights"))
+            own = pool_capacity(model, runner, paging, limits, with_memory_share(options, 1 / peers.sharing))
+            capacity = peers.smallest(own, "measure the free memory")
             limits = dataclasses.replace(limits, max_seq_len=fitting_length(paging, capacity, limits, options))
-            runner.allocate(capacity + 1, limits.max_seq_len)
+            runner.allocate(capacity + 1, limits.max_seq_len, paging)
         if limits.max_seq_len < model.max_seq_len:
             phases.say(f"  max_seq_len is {limits.max_seq_len:,}, not {model.max_seq_len:,}: the cache holds no more.")
         if limits.capture:
             with phases("Capture CUDA graphs", len(runner.plan())) as advance:
                 runner.capture(advance)
-    tables = PageTables(paging, capacity + 1, limits.max_batch_size + 1, limits.max_seq_len, limits.reuse_prefixes)
-    return Engine(runner, Scheduler(limits, tables, model.info.vocab_size), limits)
+        peers.smallest(0, "get ready")
+    return Started(runner, limits, paging, capacity + 1)
 
 
 def _load(
-    model: CompiledModel, checkpoint: Checkpoint, kernels: Kernels, limits: Limits, options: Options, phases: Phases
+    model: CompiledModel,
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    limits: Limits,
+    options: Options,
+    phases: Phases,
+    peers: Peers,
 ) -> Runner:
     """On a GPU, the kernels compile while the weights load."""
     device, on_gpu = options.device, options.device.type == "cuda"
     with phases("Load FlashInfer") if "flashinfer" in options.attn_backend else nullcontext():
         planner = kernels.start(model, limits)
+    connected = peers.connect(model, kernels, options)
     with loading_weights(model.recipes, checkpoint, model.constants, device) as (weights, wait):
 
         def finish_loading() -> None:
             with phases("Load the weights", model.weight_bytes) as advance:
-                wait(advance)
+
+                def on_bytes(count: int) -> None:
+                    peers.check()
+                    advance(count)
+
+                wait(on_bytes)
 
         if not on_gpu:
             finish_loading()
-        runner = Runner(lower(model, weights, kernels, device, options.uses_compile), limits, planner)
+        runner = peers.runner(lower(model, weights, connected, device, options.uses_compile), limits, planner)
         if on_gpu or options.uses_compile:
             in_parallel = isinstance(kernels, TritonKernels) and on_gpu
             with phases("Compile the kernels"), kernels.launcher.compiling() if in_parallel else nullcontext():  # type: ignore[attr-defined]
@@ -68,6 +126,13 @@ def _load(
         if on_gpu:
             finish_loading()
     return runner
+
+
+def with_memory_share(options: Options, share: float) -> Options:
+    """`options` for a pool that may take only `share` of what it otherwise would."""
+    cache = options.kv_cache_config
+    cache = dataclasses.replace(cache, free_gpu_memory_fraction=cache.free_gpu_memory_fraction * share)
+    return dataclasses.replace(options, kv_cache_config=cache)
 
 
 @contextmanager
@@ -88,7 +153,7 @@ def require_room(model: CompiledModel, device: torch.device) -> None:
         smaller = "dtype bfloat16" if model.info.dtype == torch.float32 else "a smaller model"
         raise NotEnoughMemoryError(
             f"The weights take {model.weight_bytes / GIB:.1f} GiB, and {device} has {free / GIB:.1f} GiB free. "
-            f"Free some memory, or use {smaller}."
+            f"Free some memory, or use {smaller}{', or more GPUs (world_size)' * (device.type == 'cuda')}."
         )
 
 

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from autodeploy import NotEnoughMemoryError
 from autodeploy.cli import main
@@ -91,12 +92,13 @@ def test_an_op_that_its_kernel_refuses_is_marked(config_only):
     assert runners(result)["paged_attention (RoPE)"] == "refused" and "attn_backend='torch'" in result.refusal
 
 
-def test_a_refused_model_shows_what_matched_and_then_the_reason(tmp_path, capsys):
-    small_model("lfm2").config.save_pretrained(tmp_path)
+def test_a_refused_model_shows_what_matched_and_then_the_reason(tmp_path, capsys, monkeypatch):
+    small_model("llama").config.save_pretrained(tmp_path)
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: x.cumsum(1))
     message = run_command(tmp_path, "--html", tmp_path / "page.html")
     printed, page = capsys.readouterr().out, (tmp_path / "page.html").read_text(encoding="utf-8")
     assert message.startswith("Error: Cannot compile this model:")
-    assert re.search(r"match_attention +1 matched", printed) and "Memory" not in printed
+    assert re.search(r"match_attention +2 matched", printed) and "Memory" not in printed
     assert "Refused." in page and page.count("<svg") == 1
 
 

@@ -22,12 +22,16 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_num_tokens": (int, "The most tokens in one step."),
     "max_seq_len": (int, "The longest prompt and output together."),
     "compile_backend": (str, "torch-simple, torch-compile, torch-cudagraph or torch-opt."),
-    "attn_backend": (str, "triton or torch."),
+    "attn_backend": (str, "triton, flashinfer, triton+flashinfer or torch."),
+    "tp": (int, "Shard the model over this many ranks."),
+    "ep": (int, "Deal experts to this many sets of ranks. It must divide --tp, which defaults to it."),
+    "world_size": (int, "Another name for --tp."),
     "revision": (str, "A branch, tag or commit on the Hub."),
     "tokenizer": (str, "Another id or folder to take the tokenizer from."),
     "trust_remote_code": (bool, "Run Python code from the model's repository."),
     "skip_loading_weights": (bool, "Use random weights."),
 }
+_OPTIONS = {"tp": "tensor_parallel_size", "ep": "moe_expert_parallel_size"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,16 +64,17 @@ def read_config(path: Path) -> dict[str, Any]:
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` the shared flags. It receives those that were set as its `options`, a dict for `LLM`."""
 
+    flags = {name: spec for name, spec in _FLAGS.items() if name not in inspect.signature(command).parameters}
+
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        given = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
+        given = {_OPTIONS.get(name, name): value for name in flags if (value := arguments.pop(name)) is not None}
         config = read_config(given.pop("config")) if "config" in given else {}
         command(**arguments, options=config | given)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
     annotations: dict[str, Any] = {
-        name: Annotated[kind | None, flag(name, text, rich_help_panel="Engine")]
-        for name, (kind, text) in _FLAGS.items()
+        name: Annotated[kind | None, flag(name, text, rich_help_panel="Engine")] for name, (kind, text) in flags.items()
     }
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a)

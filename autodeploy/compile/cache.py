@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from autodeploy.compile import storage
-from autodeploy.compile.model import CompiledModel
+from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
 from autodeploy.frontend.edits import transformers_is_patched
 from autodeploy.frontend.info import ModelSource
 from autodeploy.progress import Phases
 from autodeploy.weights.checkpoint import Checkpoint
 
-_COMPILER = ("compile", "custom_ops", "frontend", "transforms", "weights")
+_COMPILER = ("compile", "custom_ops", "frontend", "transforms", "transforms/sharding", "weights")
 _log = logging.getLogger("autodeploy")
 
 
@@ -30,7 +30,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("AUTODEPLOY_CACHE") or default).expanduser()
 
 
-def compile_model(
+def compile_models(
     source: ModelSource,
     checkpoint: Checkpoint,
     phases: Phases,
@@ -38,14 +38,16 @@ def compile_model(
     transforms: Any = None,
     verify: bool = False,
     use_cache: bool = True,
-) -> CompiledModel:
-    key = _key(source, checkpoint, max_seq_len, transforms) if use_cache and not verify else None
-    path = cache_folder() / f"{key}.safetensors" if key else None
-    if path and os.path.isfile(path):
+    mesh: Mesh = ONE_RANK,
+) -> list[CompiledModel]:
+    """One for each rank."""
+    key = _key(source, checkpoint, max_seq_len, [transforms, mesh]) if use_cache and not verify else None
+    paths = [cache_folder() / f"{key}-{rank}.safetensors" for rank in range(mesh.world_size)] if key else []
+    if paths and all(map(os.path.isfile, paths)):
         with phases("Read the compiled model"), suppress(Exception):
-            model = storage.load(path)
-            if model.code_stamps == stamps(model.code_stamps):
-                return model
+            models = list(map(storage.load, paths))
+            if all(model.code_stamps == stamps(model.code_stamps) for model in models):
+                return models
 
     with phases("Export the graph"):
         # Imported here, so that a warm start never loads the passes or transformers' modelling code.
@@ -57,23 +59,24 @@ def compile_model(
     with phases("Run the passes"):
         if verify:
             exported.fill(checkpoint)
-        model, _ = compile_exported(exported, transforms, verify)
-        model.code_stamps = stamps(exported.code_files)
-        if path:
+        models = compile_exported(exported, transforms, verify, mesh)
+        for model in models:
+            model.code_stamps = stamps(exported.code_files)
+        for model, path in zip(models, paths, strict=False):
             store(path, functools.partial(storage.save, model))
-    return model
+    return models
 
 
 def stamps(files: Any) -> dict[str, str]:
     return {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in sorted(files) if os.path.isfile(file)}
 
 
-def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, transforms: Any) -> str | None:
+def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, settings: Any) -> str | None:
     """A digest of all that shapes the result. None when the user's own code does, since that can change unseen."""
     if source.folder is None or source.trust_remote_code or transformers_is_patched():
         return None
     try:
-        options = json.dumps([source.model_kwargs, transforms], sort_keys=True)
+        options = json.dumps([source.model_kwargs, settings], sort_keys=True)
     except TypeError:
         return None
     files = [file for name in ("config.json", "generation_config.json") if (file := source.folder / name).is_file()]

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph
 
 from autodeploy.custom_ops import CacheLayout
+from autodeploy.custom_ops.collectives import COLLECTIVES
 from autodeploy.frontend.info import ModelInfo
 from autodeploy.weights.recipes import Recipe
 
@@ -16,6 +17,20 @@ class Spec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+class Mesh(NamedTuple):
+    """How a model is spread over ranks."""
+
+    world_size: int = 1
+    ep_size: int = 1
+    """The sets of ranks that experts are dealt to."""
+    only_experts: bool = False
+    fuses_products: bool = False
+    """With the collectives that sum them."""
+
+
+ONE_RANK = Mesh()
 
 
 @dataclass
@@ -36,3 +51,12 @@ class CompiledModel:
     @property
     def weight_bytes(self) -> int:
         return sum(recipe.nbytes for recipe in set(self.recipes.values()))
+
+    @property
+    def collectives(self) -> tuple[list[str], list[str]]:
+        """Those of the body, and those of the head, in order. All but `all_gather` are sums."""
+        body, head = (
+            [node.target._schema.name.partition("::")[2] for node in graph.nodes if node.target in COLLECTIVES]
+            for graph in (self.body, self.head)
+        )
+        return body, head

@@ -2,13 +2,16 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from autodeploy import transforms as passes
-from autodeploy.compile.model import CompiledModel
+from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
+from autodeploy.compile.ranks import compile_ranks
 from autodeploy.compile.staging import stage
 from autodeploy.errors import OptionError, unknown_name
 from autodeploy.frontend.export import Exported
@@ -21,9 +24,11 @@ PIPELINE: list[Callable[..., Report]] = [
     passes.match_attention,
     passes.match_activation,
     passes.match_moe,
+    passes.match_positions,
     passes.prove_tokenwise,
     passes.tabulate_positions,
     passes.fuse_routing,
+    passes.absorb_latents,
     passes.fuse_sibling_linears,
     passes.fuse_linear_activation,
     passes.fuse_residual,
@@ -33,20 +38,32 @@ PIPELINE: list[Callable[..., Report]] = [
     passes.fuse_rope_append,
     passes.fuse_qk_norm,
 ]
-_REQUIRED = {"normalise", "match_attention", "prove_tokenwise", "insert_cache"}
+SHARDING: dict[str, list[Any]] = {
+    "absorb_latents": [
+        passes.shard_ep,
+        passes.shard_tp,
+        passes.shard_bmm,
+        passes.apply_sharding,
+        passes.fuse_all_reduces,
+    ],
+    "fuse_norm_linear": [passes.fuse_allreduce_residual_rms_norm, passes.fuse_linear_allreduce],
+}
+"""The passes that several ranks add, by the pass that they come before."""
+_REQUIRED = {"apply_sharding", "normalise", "match_attention", "prove_tokenwise", "insert_cache"}
 _VERIFY_TOKENS = 24
 
 
-def plan_passes(transforms: Any, max_seq_len: int) -> list[functools.partial[Any]]:
+def plan_passes(transforms: Any, max_seq_len: int, mesh: Mesh = ONE_RANK) -> list[functools.partial[Any]]:
     """`PIPELINE` as the user's `transforms` amend it.
 
     It is a list of the user's own passes, or a mapping from a name to False (off), a function (a new pass), or
     options. Among options, `enabled` switches a pass, `function` gives a new one, and `after` places it.
     New passes go last among those that recognise, where `prove_tokenwise` still covers them.
     """
-    planned = {function.__name__: functools.partial(function) for function in PIPELINE}
+    functions = (function for own in PIPELINE for function in (*SHARDING.get(own.__name__, ()), own))
+    planned = {function.__name__: functools.partial(function) for function in functions}
     planned["tabulate_positions"].keywords["max_seq_len"] = max_seq_len
-    order, switched_off = list(planned), set()
+    order, switched_off = list(planned), _fit_to_mesh(planned, mesh)
     for name, setting in _by_name(transforms):
         given = (
             {"function": setting}
@@ -79,6 +96,18 @@ def plan_passes(transforms: Any, max_seq_len: int) -> list[functools.partial[Any
     return [planned[name] for name in order if name not in switched_off]
 
 
+def _fit_to_mesh(planned: dict[str, functools.partial[Any]], mesh: Mesh) -> set[str]:
+    """Give the sharding passes their sizes. Returns those that the mesh has no use for."""
+    for name in ("shard_ep", "shard_tp", "shard_bmm"):
+        planned[name].keywords["world_size"] = mesh.world_size
+    planned["shard_ep"].keywords["ep_size"] = mesh.ep_size
+    planned["apply_sharding"].keywords["rank"] = 0
+    if mesh.world_size == 1:
+        return {function.__name__ for functions in SHARDING.values() for function in functions}
+    unused = {"shard_ep": mesh.ep_size == 1, "shard_tp": mesh.only_experts}
+    return {name for name, off in (unused | {"fuse_linear_allreduce": not mesh.fuses_products}).items() if off}
+
+
 def _by_name(transforms: Any) -> list[tuple[str, Any]]:
     if isinstance(transforms, Mapping):
         return list(transforms.items())
@@ -97,13 +126,34 @@ def _configure(name: str, function: functools.partial[Any], options: dict[str, A
 
 
 def compile_exported(
-    exported: Exported, transforms: Any = None, verify: bool = False
-) -> tuple[CompiledModel, list[Report]]:
-    """Run the pipeline on `exported.gm`, in place. To `verify` after each pass, it must hold its real weights."""
+    exported: Exported,
+    transforms: Any = None,
+    verify: bool = False,
+    mesh: Mesh = ONE_RANK,
+    on_report: Callable[[Report], None] = lambda report: None,
+) -> list[CompiledModel]:
+    """A model for each rank. The passes edit `exported.gm`, which must hold its real weights to `verify` them.
+
+    `on_report` hears of each pass as it ends, for the first rank.
+    """
     example = None
     if verify:
         length = min(_VERIFY_TOKENS, exported.max_seq_len)
         ids = torch.randint(exported.info.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
         example = (ids, torch.arange(length)[None])
-    reports = passes.run_passes(exported.gm, plan_passes(transforms, exported.max_seq_len), verify=example)
-    return stage(exported), reports
+
+    def run(gm: GraphModule, functions: list[Any], rank: int = 0) -> None:
+        for group in [functions] if verify else ([function] for function in functions):
+            for report in passes.run_passes(gm, group, verify=example):
+                if rank == 0:
+                    on_report(report)
+
+    planned = plan_passes(transforms, exported.max_seq_len, mesh)
+    if mesh.world_size == 1:
+        run(exported.gm, planned)
+        return [stage(exported)]
+    cut = [function.func for function in planned].index(passes.apply_sharding)
+    run(exported.gm, planned[:cut])
+    later, ours = planned[cut + 1 :], [*PIPELINE, *itertools.chain(*SHARDING.values())]
+    may_read_weights = any(function.func not in ours for function in later)
+    return compile_ranks(exported, later, mesh.world_size, run, separately=verify or may_read_weights)

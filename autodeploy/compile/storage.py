@@ -7,9 +7,8 @@ import operator
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch.fx import Graph, Node
 
 from autodeploy.compile.model import CompiledModel, Spec
@@ -24,17 +23,25 @@ _FUNCTIONS = {"getitem": operator.getitem, "mul": operator.mul}
 
 
 def save(model: CompiledModel, path: Path) -> None:
-    """Raises `TypeError` if the graphs hold anything but ops and plain values."""
-    text = json.dumps(_encode(dataclasses.replace(model, constants={})))
-    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in model.constants.items()}
-    save_file(tensors, path, {"model": text, "digest": _digest(text, tensors)})
+    path.write_bytes(to_bytes(model))
 
 
 def load(path: Path) -> CompiledModel:
-    with safe_open(path, "pt") as file:
-        metadata, tensors = file.metadata(), {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    return from_bytes(path.read_bytes())
+
+
+def to_bytes(model: CompiledModel) -> bytes:
+    """Raises `TypeError` if the graphs hold anything but ops and plain values."""
+    text = json.dumps(_encode(dataclasses.replace(model, constants={})))
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in model.constants.items()}
+    return safetensors.torch.save(tensors, {"model": text, "digest": _digest(text, tensors)})
+
+
+def from_bytes(data: bytes) -> CompiledModel:
+    tensors = safetensors.torch.load(data)
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]  # `load` drops it
     if metadata["digest"] != _digest(metadata["model"], tensors):
-        raise ValueError(f"{path} is damaged.")
+        raise ValueError("The compiled model is damaged.")
     return dataclasses.replace(_decode(json.loads(metadata["model"]), {}), constants=tensors)
 
 

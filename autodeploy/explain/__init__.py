@@ -1,22 +1,22 @@
 """What an engine would make of a model, worked out from its config and code alone."""
 
+from itertools import chain
 from os import PathLike
 from typing import Any
 
 from autodeploy.compile.kernels import kernels_for
 from autodeploy.compile.lowering import require_support
-from autodeploy.compile.pipeline import plan_passes
-from autodeploy.compile.staging import stage
+from autodeploy.compile.pipeline import compile_exported, plan_passes
 from autodeploy.errors import NotEnoughMemoryError, UnsupportedModelError
 from autodeploy.explain.explanation import Explanation
 from autodeploy.explain.kernels import choose_kernels
 from autodeploy.explain.memory import plan_memory
+from autodeploy.explain.sharding import RankPlan
 from autodeploy.frontend.export import export_source
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelSource
 from autodeploy.options import Options
 from autodeploy.progress import Phases
-from autodeploy.transforms import run_passes
 
 __all__ = ["Explanation", "explain"]
 
@@ -44,11 +44,14 @@ def _fill(result: Explanation, source: ModelSource, options: Options) -> None:
         exported = export_source(source, {}, options.max_seq_len)
     result.dtype = exported.info.dtype
     with phases("Run the passes"):
-        for function in plan_passes(options.transforms, exported.max_seq_len):  # singly, to keep those before a refusal
-            result.reports += run_passes(exported.gm, [function])
-        model = stage(exported)
+        models = compile_exported(exported, options.transforms, False, options.mesh, result.reports.append)
     kernels = kernels_for(options.attn_backend, options.device)
-    result.kernels = choose_kernels(model, result.reports[-1].after, kernels, options.uses_compile)
-    result.memory = plan_memory(model, options)
-    require_support(model, kernels)
-    result.memory.require_fit(model, options)
+    result.kernels = choose_kernels(models[0], result.reports[-1].after, kernels, options.uses_compile)
+    memories = [plan_memory(model, options) for model in models]
+    result.memory = min(memories, key=lambda memory: (memory.num_pages, -memory.weight_bytes))
+    if len(models) > 1:
+        result.sharding = exported.gm.meta["sharding"]
+        result.ranks = [RankPlan(x, [*chain(*model.collectives)]) for x, model in zip(memories, models, strict=True)]
+    for model, memory in zip(models, memories, strict=True):
+        require_support(model, kernels)
+        memory.require_fit(model, options)

@@ -10,11 +10,13 @@ from rich.text import Text
 
 from autodeploy.explain.kernels import Choice, kernel_table
 from autodeploy.explain.memory import MemoryPlan, cache_table, memory_table
+from autodeploy.explain.sharding import RankPlan, plan_table, rank_table
 from autodeploy.options import Options
 from autodeploy.transforms import diff, draw, summary
 from autodeploy.transforms.display.markup import RED, Markup, page, printable, tag
 from autodeploy.transforms.display.table import Table
 from autodeploy.transforms.report import Report, Reports
+from autodeploy.transforms.sharding.plan import Plan
 
 
 @dataclass(repr=False)
@@ -27,6 +29,9 @@ class Explanation:
     reports: Reports = field(default_factory=Reports)
     kernels: list[Choice] = field(default_factory=list)
     memory: MemoryPlan | None = None
+    """With several ranks, that of the one with the smallest pool."""
+    sharding: Plan | None = None
+    ranks: list[RankPlan] = field(default_factory=list)
     refusal: str | None = None
     """The error that `LLM` would raise."""
 
@@ -48,13 +53,15 @@ class Explanation:
 
     def _setting(self) -> str:
         options, dtype = self.options, [str(self.dtype).removeprefix("torch.")] if self.dtype else []
-        return ", ".join([str(options.device), *dtype, f"{options.attn_backend} kernels", options.compile_backend])
+        return ", ".join([options.where, *dtype, f"{options.attn_backend} kernels", options.compile_backend])
 
     def _tables(self) -> Iterator[tuple[str, Table]]:
         if self.reports:
             yield "Passes", summary(self.reports)
         if self.kernels:
             yield "Kernels", kernel_table(self.kernels)
+        if self.sharding:
+            yield from (("Sharding", plan_table(self.sharding, self.ranks)), ("Ranks", rank_table(self.ranks)))
         if self.memory:
             yield from (("Memory", memory_table(self.memory)), ("Cache groups", cache_table(self.memory)))
 

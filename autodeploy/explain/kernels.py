@@ -10,6 +10,7 @@ from autodeploy.compile.islands import find_islands
 from autodeploy.compile.kernels import Kernels
 from autodeploy.compile.lowering import has_kernel
 from autodeploy.compile.model import CompiledModel
+from autodeploy.custom_ops.collectives import COLLECTIVES
 from autodeploy.transforms.display.table import Row, Table
 from autodeploy.transforms.graph import arguments, op_name, parameters
 from autodeploy.transforms.repeats import fold_paths, group_alike
@@ -35,7 +36,7 @@ class Choice(NamedTuple):
     op: str
     """With what is fused into it."""
     runner: str
-    """`triton`, `torch reference` or `refused` if it has a kernel; otherwise `torch.compile` or `torch`."""
+    """`triton`, `torch reference`, `collective` or `refused` if it has a kernel; else `torch.compile` or `torch`."""
     refusal: str = ""
     has_kernel: bool = True
 
@@ -51,6 +52,7 @@ def choose_kernels(model: CompiledModel, graph: Snapshot, kernels: Kernels, use_
             if has_kernel(node):
                 refusal = kernels.refusal(node) or ""
                 runner = "refused" if refusal else _runner(node.target, kernels)
+                runner = "collective" if node.target in COLLECTIVES else runner
                 choices.append(Choice(node.name, op.module, _describe(node), runner, refusal))
             elif op.computes or op.function == "to":  # a cast counts as a view, since it may be one
                 runner = "torch.compile" if node in compiled else "torch"

@@ -15,7 +15,7 @@ from autodeploy.runtime.config import Limits
 from autodeploy.runtime.memory import free_bytes, pool_bytes
 from autodeploy.runtime.sampler import Sampler
 from autodeploy.runtime.tables import Paging
-from autodeploy.startup import fitting_length, pool_capacity, require_room
+from autodeploy.startup import fitting_length, pool_capacity, require_room, with_memory_share
 from autodeploy.transforms.display.table import Row, Table
 from autodeploy.transforms.repeats import fold_numbers
 
@@ -58,10 +58,8 @@ def plan_memory(model: CompiledModel, options: Options) -> MemoryPlan:
     if taken >= free:
         return plan
     # The engine takes its share of what is free once the weights are loaded. Here they are not, so the share shrinks.
-    cache = options.kv_cache_config
-    cache = dataclasses.replace(cache, free_gpu_memory_fraction=cache.free_gpu_memory_fraction * (1 - taken / free))
     idle: Any = SimpleNamespace(rehearse=lambda: None)
-    pages = pool_capacity(model, idle, plan.paging, limits, dataclasses.replace(options, kv_cache_config=cache))
+    pages = pool_capacity(model, idle, plan.paging, limits, with_memory_share(options, 1 - taken / free))
     reserved = taken + Sampler.extra_bytes(limits.max_batch_size + 1, model.info.vocab_size)
     room = pool_bytes(options.device, idle.rehearse, 1.0, reserved, free) // plan.layout.page_bytes(limits.page_size)
     return dataclasses.replace(plan, num_pages=max(min(pages, room - 1), 0))

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from autodeploy.errors import EngineError, first_line
@@ -44,7 +45,11 @@ class Stats:
 
 
 class Engine:
-    def __init__(self, runner: Runner, scheduler: Scheduler, limits: Limits) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, limits: Limits, on_end: Callable[[bool], None] = lambda clean: None
+    ) -> None:
+        """`on_end(ended_cleanly)` is called once the last step has ended, or has been given up."""
+        self._on_end = on_end
         self._scheduler, self.limits, self._delivery = scheduler, limits, Delivery(scheduler)
         self._runner: Runner | None = runner
         self._inbox: queue.SimpleQueue[list[Request] | Request | None] = queue.SimpleQueue()  # safe within __del__
@@ -96,12 +101,13 @@ class Engine:
         return self._runner is None and self._failure is not None and self._failure.__cause__ is None
 
     def shutdown(self) -> None:
-        self._fail("The engine has been shut down.", None)
+        self.fail("The engine has been shut down.", None)
         if not self._hung and threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join(_JOIN_TIMEOUT_S)
 
-    def _fail(self, message: str, cause: BaseException | None) -> None:
+    def fail(self, message: str, cause: BaseException | None) -> None:
+        """End every request with an error. Any thread may call it."""
         with self._lock:
             if self._failure is None:
                 self._failure = EngineError(message)
@@ -124,7 +130,10 @@ class Engine:
             if stuck_s >= timeout_s:
                 self._hung = True
                 message = f"A step did not finish in {timeout_s:g} s. If that is expected, raise step_timeout_s."
-                self._fail(message, TimeoutError(message))
+                self.fail(message, TimeoutError(message))
+        if not self._hung:
+            self._threads[0].join(_JOIN_TIMEOUT_S)
+        self._on_end(self.ended_cleanly)
 
     def _serve(self) -> None:
         try:
@@ -132,7 +141,8 @@ class Engine:
         except BaseException as error:
             if not (self._runner and keep_if_device_is_lost(self._runner.stream, self._runner, error)):
                 traceback.clear_frames(error.__traceback__)  # they hold the weights and the cache
-            self._fail(f"The engine failed: {type(error).__name__}: {first_line(error)}", error)
+            kind = "" if isinstance(error, EngineError) else f"{type(error).__name__}: "
+            self.fail(f"The engine failed: {kind}{first_line(error)}", error)
         finally:
             self._runner = None
 

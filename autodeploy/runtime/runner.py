@@ -73,9 +73,10 @@ class Runner:
                     torch.cuda.current_blas_handle()  # or a capture would make this thread's workspace, in its pool
                     yield
 
-    def allocate(self, num_pages: int, max_seq_len: int) -> None:
+    def allocate(self, num_pages: int, max_seq_len: int, paging: Paging | None = None) -> None:
+        """`paging` is the scheduler's, if that is not the one that this program's cache calls for."""
         layout, device, size = self._program.cache_layout, self._program.device, self._limits.page_size
-        shape = Paging.of(layout, self._limits).table_shape(self._limits.max_batch_size + 1, max_seq_len)
+        shape = (paging or Paging.of(layout, self._limits)).table_shape(self._limits.max_batch_size + 1, max_seq_len)
         with self.on_device():
             self.caches = layout.allocate(num_pages, size, device)
             self._page_table = torch.zeros(shape, dtype=torch.int32, device=device)
@@ -128,6 +129,7 @@ class Runner:
         shape = Shape(_round_up(count, self._mixed_sizes if mixed else self._decode_sizes), mixed)
         lines = len(batch.picks) and _round_up(len(batch.picks), self._line_counts)
         stages = self.sampler.describe(batch, self._staging.write(batch, shape, lines))
+        self._share(batch, stages, edit)
         self._staging.send()
         if batch.page_changes is not None:
             indices, pages = upload(batch.page_changes, self._program.device)
@@ -144,6 +146,9 @@ class Runner:
         if done := self._events[0]:
             done.record(self.stream)
         return Launched(batch, tokens, scores, done)
+
+    def _share(self, batch: Batch, stages: Stages, edit: Edit | None) -> None:
+        """Where the leader of several ranks hands the step to the others."""
 
     def _prepare(self, key: Hashable) -> bool:
         """Let the planner see the staged step. Returns whether a graph may run it."""

@@ -13,6 +13,7 @@ from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.recipes import Constant, Derived, Random, Recipe, Stored
 
 aten = torch.ops.aten
+_SELECTING = (aten.slice.Tensor, aten.select.int, aten.permute.default, aten.transpose.int, aten.reshape.default)
 _GPU_READERS = 8  # page faults on the mapped file, not the bus, limit one thread
 
 
@@ -74,20 +75,22 @@ def _pieces(out: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:
         yield out, recipe
 
 
+def _viewed(recipe: Recipe) -> Recipe:
+    return _viewed(recipe.args[0]) if isinstance(recipe, Derived) and recipe.op in _SELECTING else recipe
+
+
 class _Cook:
     def __init__(self, checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device) -> None:
         self._checkpoint, self._constants, self._device = checkpoint, constants, device
 
     @torch.no_grad()
     def fill(self, out: Tensor, recipe: Recipe) -> int:
-        value = (
-            self._stored(recipe) if isinstance(recipe, Stored) and recipe.dtype == out.dtype else self._value(recipe)
-        )
+        value = self._value(recipe, convert=False)
         narrows = value.is_floating_point() and value.dtype != out.dtype == torch.float16
         # A conversion or a scatter is far faster on the device than on the way to it.
         out.copy_(value if value.dtype == out.dtype and out.is_contiguous() else value.to(out.device))
         if narrows and bool((out.isinf() & value.to(out.device).isfinite()).any()):
-            name = recipe.key if isinstance(recipe, Stored) else "A weight"
+            name = getattr(_viewed(recipe), "key", "A weight")
             raise ModelLoadError(f"{name} has values beyond the range of float16. Use dtype bfloat16 or float32.")
         return out.nbytes
 
@@ -99,11 +102,14 @@ class _Cook:
             )
         return tensor.detach()
 
-    def _value(self, recipe: Any) -> Any:
+    def _value(self, recipe: Any, convert: bool = True) -> Any:
+        """A slice of a stored tensor is taken before it is converted, or converting would read all of the tensor."""
+        if convert and isinstance(recipe, Recipe):
+            return self._value(recipe, convert=False).to(recipe.dtype)
         if isinstance(recipe, tuple):
             return [self._value(item) for item in recipe]
         if isinstance(recipe, Stored):
-            return self._stored(recipe).to(recipe.dtype)
+            return self._stored(recipe)
         if isinstance(recipe, Constant):
             return self._constants[recipe.name]
         if isinstance(recipe, Random):
@@ -112,6 +118,8 @@ class _Cook:
             return values.normal_(recipe.mean, recipe.std, generator=generator)
         if not isinstance(recipe, Derived):
             return recipe
+        if recipe.op in _SELECTING:
+            return recipe.op(self._value(recipe.args[0], convert=False), *recipe.args[1:], **dict(recipe.kwargs))
         args, kwargs = self._value(recipe.args), {name: self._value(value) for name, value in recipe.kwargs}
         if not recipe.op.is_view:  # arithmetic runs on the CPU, where the model's constants are
             args, kwargs = torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))

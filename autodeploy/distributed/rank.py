@@ -1,0 +1,103 @@
+"""What every rank does to start, the leader included."""
+
+import abc
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autodeploy.compile.kernels import Kernels, TritonKernels
+from autodeploy.compile.model import CompiledModel
+from autodeploy.custom_ops.collectives import COLLECTIVES, all_gather
+from autodeploy.distributed.groups import TorchGroup
+from autodeploy.distributed.kernels import GroupKernels
+from autodeploy.errors import OptionError
+from autodeploy.options import Options
+from autodeploy.runtime.config import Program
+from autodeploy.startup import Peers
+from autodeploy.weights.checkpoint import Checkpoint
+
+_SAMPLED_TENSORS = 32
+_SAMPLED_VALUES = 64
+_MARGIN_S = 10.0  # the engine's own deadlines pass first, and explain more
+
+
+class Rank(Peers, abc.ABC):
+    def __init__(self, rank: int, local_size: int, store: Callable[[], dist.Store], name: str, address: str) -> None:
+        self._rank, self._local_size, self._store, self._name, self._address = rank, local_size, store, name, address
+        self._group: TorchGroup | None = None
+        self._kernels: GroupKernels | None = None
+
+    @abc.abstractmethod
+    def smallest(self, number: int, awaited: str) -> int: ...
+
+    def connect(self, model: CompiledModel, kernels: Kernels, options: Options) -> Kernels:
+        device, size = options.device, options.mesh.world_size
+        self.sharing = self._local_size if device.type == "cpu" else -(-self._local_size // torch.cuda.device_count())
+        self.smallest(0, "start")  # so that none waits in a library, where it would not see another fail
+        self._group = TorchGroup(
+            self._store(),
+            self._rank,
+            size,
+            name=self._name,
+            backend=options.distributed_backend,
+            device=device,
+            address=self._address,
+            timeout_s=max(options.rendezvous_timeout_s, options.step_timeout_s) + _MARGIN_S,
+            join_timeout_s=options.rendezvous_timeout_s,
+        )
+        if options.allreduce_strategy == "SYMM_MEM":
+            from autodeploy.distributed.symmetric import SymmetricKernels
+
+            assert isinstance(kernels, TritonKernels)
+            sizes = (_widest_sum(model), model.info.dtype, options.max_num_tokens)
+            self._kernels = SymmetricKernels(kernels, self._group, device, *sizes)
+        else:
+            self._kernels = GroupKernels(kernels, self._group)
+        return self._kernels
+
+    def with_leaders_tokens(self, program: Program) -> Program:
+        """Only the leader's device has the tokens that were just sampled."""
+        assert self._group is not None
+        body, broadcast = program.body, self._group.broadcast
+        return dataclasses.replace(program, body=lambda ids, *rest: body(broadcast(ids), *rest))
+
+    def _abort(self) -> None:
+        for part in filter(None, (self._kernels, self._group)):
+            part.abort()  # type: ignore[attr-defined]
+
+    def _disconnect(self) -> None:
+        for part in filter(None, (self._kernels, self._group)):
+            part.close()  # type: ignore[attr-defined]
+        self._kernels = self._group = None
+
+
+def _widest_sum(model: CompiledModel) -> int:
+    sums = (node for node in (*model.body.nodes, *model.head.nodes) if node.target in COLLECTIVES)
+    values: Any = (node if "spec" in node.meta else node.args[1] for node in sums if node.target is not all_gather)
+    return max((x.meta["spec"].shape[-1] for x in values), default=1)
+
+
+def device_of(options: Options, local_rank: int, local_size: int) -> torch.device:
+    """A machine's ranks take consecutive GPUs, from the chosen one on. Over gloo they may share."""
+    if options.device.type == "cpu":
+        return options.device
+    first, count = options.device.index, torch.cuda.device_count()
+    if first + local_size > count and options.distributed_backend == "nccl":
+        raise OptionError(
+            f"{local_size} ranks from {options.device} on need {first + local_size} GPUs, and torch sees {count}. "
+            "Use fewer ranks, or torchrun on several machines. To only try sharding, set distributed_backend='gloo'."
+        )
+    return torch.device("cuda", (first + local_rank) % count)
+
+
+def sample_digest(checkpoint: Checkpoint) -> str:
+    """Tells different checkpoints apart, by their names and shapes and a few of their values."""
+    keys = sorted(checkpoint)
+    digest = hashlib.sha256(repr([(key, tuple(checkpoint[key].shape)) for key in keys]).encode())
+    for key in keys[:: len(keys) // _SAMPLED_TENSORS + 1]:
+        digest.update(repr(checkpoint[key].reshape(-1)[:_SAMPLED_VALUES].tolist()).encode())
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""Finds the regions that tensor parallelism can split: from some products' outputs to other products' inputs.
+
+Each axis of each value is a vertex, joined to the axes that it is computed from. No edge crosses a product, so the
+connected components are the residual stream, and what lies between leaving it and joining it again.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import networkx as nx
+from torch.fx import GraphModule, Node
+
+from autodeploy import custom_ops as ops
+from autodeploy.transforms.graph import CAST, aten, is_op, is_pointwise, is_static, placeholders, source, val
+from autodeploy.transforms.rewrite import Miss
+from autodeploy.transforms.sharding.rules import is_product, rule_for
+
+_LINEAR_IN_EACH_INPUT = (aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.clone, CAST)
+
+
+class Region(NamedTuple):
+    nodes: list[Node]
+    rows: list[Node]
+    """The products that end it. Each rank has some of their inputs, and so a term of their result."""
+
+    @property
+    def columns(self) -> list[Node]:
+        """The products that start it. Each rank computes some of their outputs."""
+        return list(filter(is_product, self.nodes))
+
+    @property
+    def attention(self) -> Node | None:
+        return next((node for node in self.nodes if is_op(node, ops.attention)), None)
+
+    @property
+    def is_worth_a_collective(self) -> bool:
+        """Without attention or an activation, it is a narrow latent that the next products read whole."""
+        return any(
+            is_op(node, ops.attention, ops.activate) or (is_pointwise(node) and not is_op(node, *_LINEAR_IN_EACH_INPUT))
+            for node in self.nodes
+        )
+
+
+def token_embeddings(gm: GraphModule) -> list[Node]:
+    """Look-ups of the graph's first input in a weight."""
+    ids = placeholders(gm.graph)[0]
+    lookups = gm.graph.find_nodes(op="call_function", target=aten.embedding.default)
+    return [node for node in lookups if node.args[1] is ids and is_static(source(node))]
+
+
+def find_regions(gm: GraphModule) -> list[Region]:
+    """All but the residual stream, with attention first: a product can belong to only one."""
+    axes, ends = nx.Graph(), {}
+    for product in filter(is_product, gm.graph.nodes):
+        ends[product] = (source(product), val(source(product)).ndim - 1)
+    axes.add_nodes_from(ends.values())
+    pending = list(axes)
+    while pending:
+        vertex = pending.pop()
+        with suppress(Miss):  # the region's planner meets it again, and reports it
+            for x, read in rule_for(*vertex).reads.items():
+                if not is_static(x):
+                    pending += [] if (x, read.axis) in axes else [(x, read.axis)]
+                    axes.add_edge(vertex, (x, read.axis))
+
+    embeddings, regions = set(token_embeddings(gm)), []
+    for component in nx.connected_components(axes):
+        nodes = sorted({node for node, _ in component})
+        if embeddings.isdisjoint(nodes):
+            regions.append(Region(nodes, [product for product, vertex in ends.items() if vertex in component]))
+    return sorted(regions, key=lambda region: (region.attention is None, region.rows[0]))

@@ -1,0 +1,197 @@
+"""For each kind of op: to compute only some indices along one axis of its result, what must it read?
+
+An op with no rule is computed whole, and so is one with a tensor argument that its rule does not name.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import sympy
+from torch.fx import Node
+
+from autodeploy import custom_ops as ops
+from autodeploy.transforms.graph import (
+    LINEAR,
+    PERMUTE,
+    RESHAPE,
+    SLICE,
+    arguments,
+    aten,
+    is_op,
+    is_pointwise,
+    is_static,
+    is_tensor,
+    shape,
+    source,
+    val,
+)
+from autodeploy.transforms.rewrite import Miss, require
+
+Indices = Callable[[np.ndarray], np.ndarray]
+_NO_RULE = "has no rule for being split"
+_ACROSS = "reads across the axis that would be split"
+_ALONG_DIM = (aten.slice, aten.cat, aten.softmax, aten._softmax, aten.flip, aten.repeat_interleave.self_int)
+_REDUCING = (aten.sum, aten.mean, aten.amax, aten.var, aten.linalg_vector_norm, aten.select)
+
+
+def _same(indices: np.ndarray) -> np.ndarray:
+    return indices
+
+
+class Read(NamedTuple):
+    axis: int
+    indices: Indices = _same
+    """From the result's indices to the input's."""
+
+
+class Rule(NamedTuple):
+    reads: dict[Node, Read]
+    """Other inputs are read whole."""
+    widen: Indices = _same
+    """From the indices wanted to the fewest that can be computed."""
+    across_ranks: bool = False
+    """Whether it is a norm over the split axis, which needs the other ranks' sums."""
+
+
+def is_product(node: Node) -> bool:
+    """Whether `node` multiplies activations by a weight of (..., outputs, inputs), and adds a plain bias at most."""
+    if not is_op(node, LINEAR, ops.expert_linear) or is_static(node):
+        return False
+    weight, bias = arguments(node)["weight"], arguments(node)["bias"]
+    plain_bias = bias is None or (is_static(bias) and shape(bias) == shape(weight)[:-1])
+    return is_static(weight) and val(weight).ndim == (2 if node.target is LINEAR else 3) and plain_bias
+
+
+def reads(node: Node, **by_name: Read | None) -> dict[Node, Read]:
+    """By input, from by argument. None is an argument that is read whole; so is an axis of size 1."""
+    found: dict[Node, Read | None] = {}
+    for name, value in arguments(node).items():
+        values = value if isinstance(value, list | tuple) else [value]
+        may_be_per_head = str(node.target).startswith("autodeploy.") and values is value
+        if name not in by_name:
+            require(not may_be_per_head and not any(map(is_tensor, values)), f"{_NO_RULE} with `{name}`")
+        for x in filter(is_tensor, values):
+            require(found.setdefault(x, by_name[name]) == by_name[name], "reads one tensor in two ways")
+    return {x: read for x, read in found.items() if read is not None and shape(x)[read.axis] != 1}
+
+
+def rule_for(node: Node, axis: int) -> Rule:
+    """Raises `Miss`, with words that follow the op's name."""
+    require(is_tensor(node) and hasattr(node.target, "_schema"), _NO_RULE)
+    require(isinstance(shape(node)[axis], int), _ACROSS)
+    args, rank = arguments(node), val(node).ndim
+    last, first = axis == rank - 1, next(iter(args))
+
+    def passing(to: int = axis, **others: Read | None) -> Rule:
+        return Rule(reads(node, **{first: Read(to)}, **others))
+
+    if is_op(node, ops.attention):
+        require(axis == 2, _ACROSS)
+        return _attention(node, args)
+    if is_product(node):
+        if not last:
+            require(node.target is LINEAR, _NO_RULE)
+            return passing(weight=None, bias=None)
+        rows = Read(val(args["weight"]).ndim - 2)
+        return Rule(reads(node, **{first: None}, experts=None, weight=rows, bias=rows))
+    if is_op(node, ops.activate):
+        halves = Read(axis, gate_and_up(shape(node)[axis], args["activation"])) if last else Read(axis)
+        return Rule(reads(node, x=halves))
+    if is_op(node, ops.rms_norm):
+        return passing(weight=Read(0) if last else None)._replace(across_ranks=last)
+    if is_op(node, aten.layer_norm):
+        require(axis < rank - len(args["normalized_shape"]), _ACROSS)
+        return passing(weight=None, bias=None)
+    if is_op(node, ops.rope):
+        require(not last, _ACROSS)
+        reads(node, x=None, cos=None, sin=None)
+        return _broadcasting(node, axis)
+    if is_op(node, aten.bmm, aten.matmul):
+        require(axis < rank - 2 and min(val(x).ndim for x in node.all_input_nodes) >= 2, _ACROSS)
+        return _broadcasting(node, axis)
+    if is_pointwise(node) or is_op(node, aten.expand, aten.clone, aten.contiguous, aten.softplus):
+        return _broadcasting(node, axis)
+    if is_op(node, RESHAPE):
+        return _reshape(node, axis)
+    if is_op(node, PERMUTE):
+        return passing(args["dims"][axis])
+    if is_op(node, SLICE) and args["dim"] == axis:
+        require(isinstance(args["start"], int) and args["step"] == 1, f"{_NO_RULE} with a step")
+        return Rule({source(node): Read(axis, lambda indices: args["start"] + indices)})
+    if is_op(node, *_ALONG_DIM):
+        require(axis not in _axes(args.get("dim", args.get("dims")), rank), _ACROSS)
+        return passing()
+    if is_op(node, aten.stack):
+        require(axis != args["dim"] % rank, _ACROSS)
+        return passing(axis - (args["dim"] % rank < axis))
+    if is_op(node, *_REDUCING):
+        input_rank = val(source(node)).ndim
+        reduced = _axes(args.get("dim"), input_rank)
+        kept = [dim for dim in range(input_rank) if dim not in reduced or input_rank == rank]
+        require(kept[axis] not in reduced, _ACROSS)
+        return passing(kept[axis])
+    if is_op(node, aten.pad, aten.constant_pad_nd):
+        require(axis < rank - len(args["pad"]) // 2, _ACROSS)
+        return passing()
+    if is_op(node, aten.view_as_complex, aten.view_as_real):
+        require(not last, _ACROSS)
+        return passing()
+    raise Miss(_NO_RULE)
+
+
+def gate_and_up(width: int, activation: str) -> Indices:
+    """From an activation's outputs, of which there are `width`, to its inputs."""
+    gated = ops.Activation.parse(activation).gated
+    return (lambda indices: np.concatenate((indices, indices + width))) if gated else _same
+
+
+def _axes(dims: Any, rank: int) -> list[int]:
+    return [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
+
+
+def _broadcasting(node: Node, axis: int) -> Rule:
+    own = {x: axis - val(node).ndim + val(x).ndim for x in node.all_input_nodes if is_tensor(x)}
+    return Rule({x: Read(dim) for x, dim in own.items() if dim >= 0 and shape(x)[dim] != 1})
+
+
+def runs(blocks: np.ndarray, size: int) -> np.ndarray:
+    """The indices within `blocks` of `size`."""
+    return (blocks[:, None] * size + np.arange(size)).ravel()
+
+
+def _attention(node: Node, args: dict[str, Any]) -> Rule:
+    heads, kv_heads = shape(args["q"])[2], shape(args["k"])[2]
+    group = heads // kv_heads
+    require(shape(args["v"])[2] == kv_heads, _NO_RULE)
+
+    def widen(indices: np.ndarray) -> np.ndarray:
+        shared, counts = np.unique(indices // group, return_counts=True)
+        return indices if len(set(counts)) == 1 else runs(shared, group)
+
+    shared = Read(2, lambda indices: np.unique(indices // group))
+    return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0)), widen)
+
+
+def _reshape(node: Node, axis: int) -> Rule:
+    """The result's axis lies within an input axis, `outer` times over, or it starts with one and spans more."""
+    x, size = source(node), shape(node)[axis]
+    before = sympy.sympify(math.prod(shape(node)[:axis]))
+    for dim, own in reversed(list(enumerate(shape(x)))):
+        outer = before / math.prod(shape(x)[:dim])
+        if outer.is_Integer and isinstance(own, int) and own > outer and own % int(outer) == 0:
+            break
+    else:
+        raise Miss(_ACROSS)
+    span = own // int(outer)
+    count = math.gcd(size, span)  # of the blocks that both sides can be cut into
+    require(count > 1, _ACROSS)
+
+    def blocks(indices: np.ndarray) -> np.ndarray:
+        return np.unique(indices // (size // count))
+
+    def inputs(indices: np.ndarray) -> np.ndarray:
+        return (np.arange(0, own, span)[:, None] + runs(blocks(indices), span // count)).ravel()
+
+    return Rule({x: Read(dim, inputs)}, lambda indices: runs(blocks(indices), size // count))
