@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.paged import PlannedStep
 from autodeploy.custom_ops.step import TILE_TOKENS, Step
-from autodeploy.custom_ops.triton.decode import MAX_CUT_SEQUENCES, MAX_PIECES, decode
+from autodeploy.custom_ops.triton.decode import decode
 from autodeploy.custom_ops.triton.flash import Layout
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target, as_rows, cdiv, power_of_2
+from autodeploy.custom_ops.triton.pieces import MAX_CUT_SEQUENCES, Cut, cut_contexts
 from autodeploy.custom_ops.triton.prefill import append, prefill
 
-_EXTRA_PIECES = 4  # of context, on average, for each sequence
 _SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
 
 
@@ -105,7 +106,7 @@ def paged_attention(
     *,
     delegate: Delegate | None = None,
 ) -> Tensor:
-    positions, rows, single_rows, tiles, counts, page_table = Step(*step)
+    positions, rows, _, tiles, counts, page_table = Step(*step)
     paging = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0))
     rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
     layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0)
@@ -128,18 +129,19 @@ def paged_attention(
         assert blocks is not None
         parts = cdiv(min(tokens, TILE_TOKENS) * layout.group, blocks.queries)
         grid = (layout.kv_heads * parts, min(len(tiles), tokens // TILE_TOKENS + _SPARE_TILES))
-        rest = (tiles, sinks, cos_table, sin_table, q_norm, q.stride(0), width)
+        rest: tuple[Any, ...] = (tiles, sinks, cos_table, sin_table, q_norm, q.stride(0), width)
         launch(prefill, grid, q, *shared, *rest, L=layout, **_options(blocks))
 
     blocks = decode_blocks(layout, q.element_size(), target)
     assert blocks is not None
-    singles, members = len(single_rows), power_of_2(layout.group)
-    cut, wanted = min(singles, MAX_CUT_SEQUENCES.value), cdiv(4 * target.multiprocessors, layout.kv_heads)
-    pieces = cut + min(max(wanted, _EXTRA_PIECES * cut), cut * MAX_PIECES.value)
-    programs = max(pieces, singles) * layout.kv_heads
+    cut = Cut(group, layout.page_size, layout.window, blocks.keys, cdiv(4 * target.multiprocessors, layout.kv_heads))
+    plans: dict[Any, Any] = step.plans if isinstance(step, PlannedStep) else {}
+    if is_new := cut not in plans:
+        plans[cut] = cut_contexts(launch, Step(*step), cut)
+    programs, members = len(plans[cut]) * layout.kv_heads, power_of_2(layout.group)
     partials = q.new_empty(programs * members * (layout.value_block + 4), dtype=torch.float32)
-    sharing = (partials, launch.counters, wanted)
-    launch(decode, (programs,), q, k, v, *shared, sinks, *inputs, *sharing, L=layout, BG=members, **_options(blocks))
+    rest = (sinks, *inputs, partials, launch.counters, plans[cut], int(is_new))
+    launch(decode, (programs,), q, k, v, *shared[:4], *rest, L=layout, BG=members, **_options(blocks))
     return out
 
 

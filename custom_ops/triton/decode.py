@@ -1,7 +1,7 @@
 """Attention for sequences with one new token, with its norm, rotation and cache append.
 
-A program takes one KV head, with that head's query heads as the rows of its tile. Unless sequences are many, contexts
-are cut into pieces of about equal length, each for a program of its own, and the last to finish combines the results.
+A program takes one KV head, with that head's query heads as the rows of its tile. It reads one piece of a context, and
+the last to finish among a context's pieces combines the results.
 """
 
 import triton
@@ -9,41 +9,10 @@ import triton.language as tl
 
 from autodeploy.custom_ops.triton.common import arrive_last, prefetch, wait_for_inputs
 from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots, store_slots, to_exponent
-
-MAX_CUT_SEQUENCES = tl.constexpr(256)
-MAX_PIECES = tl.constexpr(64)
-_ONE_WAVE_KEYS = tl.constexpr(320)  # up to this, the wanted pieces all run at once
-_PIECE_KEYS = tl.constexpr(256)  # otherwise: longer ones leave a few programs running alone at the end
+from autodeploy.custom_ops.triton.pieces import FIELDS
 
 
-@triton.jit
-def _visible(positions: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """How many cached keys a new token sees."""
-    return tl.minimum(positions, L.window - 1) if L.window > 0 else positions
-
-
-@triton.jit
-def _find_piece(
-    positions: tl.tensor, count: tl.tensor, wanted: tl.tensor, L: tl.constexpr, BT: tl.constexpr
-) -> tl.tensor:
-    """This program's token, its first piece's index among all, and its number of pieces. Every program plans alike."""
-    index, room = tl.program_id(0) // L.kv_heads, tl.num_programs(0) // L.kv_heads
-    token, first, pieces = index, index, tl.full((), 1, tl.int32)
-    if count <= MAX_CUT_SEQUENCES:
-        each = tl.arange(0, MAX_CUT_SEQUENCES)
-        lengths = _visible(tl.load(positions + each, each < count, 0), L)
-        total = tl.sum(lengths)
-        size = tl.where(total // wanted <= _ONE_WAVE_KEYS, total // wanted, _PIECE_KEYS)
-        size = tl.maximum(size, total // (room - count) + 1)
-        size = tl.cdiv(size, BT).to(tl.int32) * BT
-        shares = tl.minimum(tl.maximum((lengths.to(tl.int32) + size // 2) // size, 1), MAX_PIECES)
-        earlier = tl.cumsum(shares, 0) <= index
-        token, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, shares, 0))
-        pieces = tl.sum(tl.where(each == token, shares, 0))
-    return token, first, pieces
-
-
-@triton.jit(do_not_specialize=["table_width", "wanted_pieces"], do_not_specialize_on_alignment=["table"])
+@triton.jit(do_not_specialize=["table_width", "pieces_are_new"], do_not_specialize_on_alignment=["table"])
 def decode(
     q: tl.tensor,
     k: tl.tensor,
@@ -52,9 +21,6 @@ def decode(
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
-    positions: tl.tensor,
-    rows: tl.tensor,
-    counts: tl.tensor,
     sinks: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -66,27 +32,25 @@ def decode(
     table_width: int,
     partials: tl.tensor,
     counters: tl.tensor,
-    wanted_pieces: int,
+    pieces: tl.tensor,
+    pieces_are_new: int,
     L: tl.constexpr,
     BQ: tl.constexpr,
     BG: tl.constexpr,
     BT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    # The step's own tensors were written before any kernel of the step began.
-    count, head = tl.load(counts).to(tl.int32), tl.program_id(0) % L.kv_heads
-    token, first_piece, splits = _find_piece(positions, count, wanted_pieces, L, BT)
-    if token >= count:
+    if pieces_are_new:  # otherwise they were written before any kernel that may still be running began
+        wait_for_inputs(PDL)
+    piece, head = tl.program_id(0) // L.kv_heads, tl.program_id(0) % L.kv_heads
+    own = pieces + piece * FIELDS
+    token, row, position, own_page = tl.load(own).to(tl.int64), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    start, end, split, splits = tl.load(own + 4), tl.load(own + 5), tl.load(own + 6), tl.load(own + 7)
+    if token < 0:
         if tl.program_id(0) == 0:
             wait_for_inputs(PDL)
         return
-    token, split = token.to(tl.int64), tl.program_id(0) // L.kv_heads - first_piece
-    position = tl.load(positions + token).to(tl.int32)
-    table += tl.load(rows + token) * table_width
-    span = tl.cdiv(_visible(position, L), splits * BT) * BT
-    start = position - _visible(position, L) + split * span
-    end = tl.minimum(start + span, position)
-    own_page = tl.load(table + position // L.page_size)
+    table += row.to(tl.int64) * table_width
     if PDL:
         soon = tl.minimum(start + tl.arange(0, BT), position)[:, None]
         soon_keys, soon_values = slots(keys, values, tl.load(table + soon // L.page_size), head, soon, L)
@@ -116,7 +80,7 @@ def decode(
         tl.store(out + heads[:, None] * L.value_size + e, result, (member < L.group)[:, None] & (e < L.value_size))
     else:
         WIDTH: tl.constexpr = L.value_block + 4  # a head's sums, its top score and its total, on a 16-byte boundary
-        partials += (first_piece * L.kv_heads + head * splits) * (BG * WIDTH)
+        partials += ((piece - split) * L.kv_heads + head * splits) * (BG * WIDTH)
         mine, real = partials + (split * BG + member) * WIDTH, member < BG
         tl.store(mine[:, None] + e, result, real[:, None])
         tl.store(mine + L.value_block, top, real)

@@ -39,16 +39,28 @@ def dense_tiling(tokens: int, outputs: int, inputs: int, activated: bool, target
         wide = activated and tokens == 128 and outputs >= 96 * target.multiprocessors
         return Tiling(128, 128, 64, 8, 6, prefetch=8) if wide else None
 
-    swap = tokens <= 32 and outputs > 1024 and target.capability == 90
-    rows = 64 if swap or outputs >= 40 * target.multiprocessors else 32
-    tiles, splits = cdiv(outputs, rows), 1
-    while tiles * splits * 2 <= target.multiprocessors and inputs >= max(splits * 1024, outputs):
+    units = target.multiprocessors
+    if tokens <= 32 and outputs > 1024 and target.capability == 90:
+        tiles = cdiv(outputs, 64)
+        splits = _splits(tiles, outputs, inputs, units) if 2.8 * tiles < units and inputs > outputs else 1
+        return Tiling(tokens, 64, 128, 4, 4 if units < tiles <= 2 * units else 8, splits, 8, swap=True)
+
+    # Programs that are left over from a full wave run almost alone, so the stages decide how many fit in one.
+    tokens = 16 if tokens == 16 else 64
+    if outputs > 32 * units:
+        depth, stages = {2: (128, 3), 3: (64, 4), 4: (128, 3)}.get(cdiv(outputs, 64 * units), (128, 6))
+        return Tiling(tokens, 64, depth, 4, stages, 1, 8)
+    tiles = cdiv(outputs, 32)
+    if units < 2 * tiles and 3 * tiles <= 2 * units and inputs >= max(2 * outputs, 4096):
+        return Tiling(tokens, 32, 128, 4, 4, 3, 8)
+    return Tiling(tokens, 32, 128, 4, 8 if inputs >= 4096 else 5, _splits(tiles, outputs, inputs, units), 8)
+
+
+def _splits(tiles: int, outputs: int, inputs: int, multiprocessors: int) -> int:
+    splits = 1
+    while tiles * splits * 2 <= multiprocessors and inputs >= max(splits * 1024, outputs):
         splits *= 2
-    alone = tiles * splits <= target.multiprocessors  # then a program may fill its multiprocessor with stages
-    if swap:
-        return Tiling(tokens, 64, 128, 4, 8 if alone else 4, splits, 8, swap)
-    stages = (6 if alone else 3) if rows == 64 else 8 if inputs >= 4096 and alone else 5
-    return Tiling(16 if tokens == 16 else 64, rows, 128, 4, stages, splits, 8)
+    return splits
 
 
 def grouped_tiling(pairs: int, experts: int) -> Tiling:
