@@ -63,7 +63,7 @@ def lower(
     model: CompiledModel, weights: dict[str, Tensor], kernels: Kernels, device: torch.device, use_compile: bool
 ) -> Program:
     """It takes `weights` over. On a GPU it does not read them, so they may still be loading."""
-    if device.type == "cpu" and type(kernels) is Kernels:
+    if device.type == "cpu" and kernels.name == Kernels.name:
         _pack_matrices(model, weights)
     body, head = (_function(graph, weights, kernels, device, use_compile) for graph in (model.body, model.head))
     axes = [node.meta["spec"].shape.index(-1) for node in model.head.find_nodes(op="placeholder")]
