@@ -20,7 +20,8 @@ from autodeploy.validation import integer
 
 FLOAT32_TOLERANCE = 1e-3
 NARROW_FACTOR = 1.5
-_WORST_FACTOR = 3.0  # one sequence's mean is noisier than the mean of all
+_WORST_FACTOR = 3.0  # the mean of one sequence, or of one batch size, is noisier than the mean of all
+_STEPS_PER_HALVING = 10
 _TOP = 4
 _TEXT = (
     "The river rose overnight, and by morning the lower field was a lake. Nobody in the village was surprised. "
@@ -65,7 +66,8 @@ class _Case(NamedTuple):
 def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int = 400, **options: Any) -> CheckResult:
     """Generate with `LLM(model, **options)`, and score the same tokens with transformers.
 
-    Prompts have up to `prompt_length` tokens. Outputs differ in length, so the batch shrinks from `sequences` to one.
+    Prompts have up to `prompt_length` tokens. The batch halves every few steps, from `sequences` to one, and so meets
+    each choice of kernels on the way.
     """
     if not isinstance(model, str | PathLike) or options.get("skip_loading_weights"):
         raise OptionError("check needs a checkpoint that transformers can load too: an id or a folder, with weights.")
@@ -95,7 +97,7 @@ def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int
     comparisons = []
     for name, error in ours.items():
         own = min((errors[name] for errors in theirs if math.isfinite(errors[name])), default=None)
-        factor = _WORST_FACTOR if name == "worst sequence" else NARROW_FACTOR
+        factor = _WORST_FACTOR if name.startswith("worst") else NARROW_FACTOR
         comparisons.append(Comparison(name, error, own, FLOAT32_TOLERANCE if own is None else factor * own))
     return CheckResult(chosen.dtype, comparisons)
 
@@ -108,7 +110,7 @@ def _requests(llm: LLM, count: int, longest: int) -> tuple[list[list[int]], list
         share = (index + 1) / count
         length, start = max(1, min(round(longest**share) + 1, limit * 2 // 3)), chance.randrange(len(pool))
         prompts.append([pool[(start + offset) % len(pool)] for offset in range(length)])
-        new = min(16 + round(48 * chance.random()) + 24 * (index == count - 1), limit - length)
+        new = min(16 + round(_STEPS_PER_HALVING * math.log2(count / (count - index))), limit - length)
         params.append(
             SamplingParams(
                 max_tokens=new, temperature=1.0, seed=index, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP
@@ -131,8 +133,13 @@ def _errors(cases: list[_Case], values: list[torch.Tensor], reference: list[torc
     errors = [(got - want).abs().where(got != want, 0) for got, want in zip(values, reference, strict=True)]
     parts = [error.tensor_split([case.prompt_length]) for case, error in zip(cases, errors, strict=True)]
     prefill, decode = (float(torch.cat(part).mean()) for part in zip(*parts, strict=True))
+    by_step = torch.nn.utils.rnn.pad_sequence([part[1].mean(1) for part in parts], batch_first=True).sum(0)
+    running = (torch.tensor([len(part[1]) for part in parts])[:, None] > torch.arange(len(by_step))).sum(0)
+    octaves = running.log2().ceil()
+    by_size = [by_step[octaves == octave].sum() / running[octaves == octave].sum() for octave in octaves.unique()]
     return {
         "prefill": prefill,
         "decode": decode,
         "worst sequence": float(torch.stack([e.mean() for e in errors]).max()),
+        "worst batch size": float(torch.stack(by_size).max()),
     }

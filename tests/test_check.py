@@ -44,7 +44,12 @@ def test_it_passes_unless_a_bug_is_planted(llama_folder, monkeypatch, dtype, pla
         plant(monkeypatch)
     result = check(llama_folder, dtype=dtype, device="cpu", **SMALL)
     verdicts = {comparison.name: comparison.passed for comparison in result.comparisons}
-    assert verdicts == {"prefill": True, "decode": not plant, "worst sequence": not plant}
+    assert verdicts == {
+        "prefill": True,
+        "decode": not plant,
+        "worst sequence": not plant,
+        "worst batch size": not plant,
+    }
     assert result.passed == (not plant)
 
 
@@ -55,6 +60,16 @@ def test_the_command_exits_with_its_verdict(llama_folder, monkeypatch, capsys, p
     with pytest.raises(SystemExit) as exit:
         main(["check", str(llama_folder), "--device=cpu", "--sequences=4", "--prompt-length=40"])
     assert exit.value.code == code and verdict in capsys.readouterr().out
+
+
+def test_a_fault_at_one_batch_size_is_not_averaged_away(llama_folder, monkeypatch):
+    attend = REFERENCES[paged_attention]
+    monkeypatch.setitem(
+        REFERENCES, paged_attention, lambda q, *rest, **more: attend(q, *rest, **more) * (1 + 0.005 * (q.shape[1] == 2))
+    )
+    result = check(llama_folder, dtype="float32", device="cpu", **SMALL | {"sequences": 24})
+    verdicts = {comparison.name: comparison.passed for comparison in result.comparisons}
+    assert verdicts["decode"] and not verdicts["worst batch size"]
 
 
 def test_it_needs_a_checkpoint(llama_folder):
