@@ -107,6 +107,7 @@ class Options:
     allreduce_strategy: str = "NCCL"
     rendezvous_timeout_s: float = 600.0
     speculative_config: Any = None
+    guided_decoding_backend: str | None = None
 
     def __new__(cls, **options: Any) -> "Options":
         require_known("option", options, cls)
@@ -120,6 +121,8 @@ class Options:
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise OptionError("skip_tokenizer_init would ignore the given tokenizer. Set only one of them.")
         choice("backend", self.backend, ("autodeploy", "_autodeploy", "pytorch"))
+        if self.guided_decoding_backend is not None:
+            choice("guided_decoding_backend", self.guided_decoding_backend, ("llguidance",))
         if self.speculative_config is not None:
             raise OptionError("speculative_config is not supported.")
         self.model_kwargs = {} if self.model_kwargs is None else self.model_kwargs

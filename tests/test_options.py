@@ -24,6 +24,7 @@ from autodeploy.options import Options
         ({"distributed_backend": "nccl", "device": "cpu"}, "needs CUDA devices"),
         ({"allreduce_strategy": "SYMM_MEM", "device": "cpu"}, "needs NCCL"),
         ({"rendezvous_timeout_s": 0}, "rendezvous_timeout_s"),
+        ({"guided_decoding_backend": "xgrammar"}, "llguidance"),
         ({"speculative_config": {}}, "not supported"),
         ({"attn_backend": "flashinfer", "device": "cpu"}, "needs a CUDA device"),
         ({"compile_backend": "torch-opts"}, "Did you mean 'torch-opt'"),

@@ -33,7 +33,7 @@ class SymmetricKernels(GroupKernels):
         self._mailboxes = one_shot.Mailboxes.at(self._handle.buffer_ptrs, group.rank, width, dtype, device)
         if tokens >= PIPELINED_TOKENS:  # it cannot grow while a graph is captured
             symmetric.get_symm_mem_workspace(group.name, 2 * tokens * width * dtype.itemsize // group.size)  # type: ignore
-        self._side_stream = torch.cuda.Stream(device)
+        self._side_stream, self._one = torch.cuda.Stream(device), torch.ones(1, dtype=torch.int32).pin_memory()
         group.barrier(device)  # no rank may signal before all have cleared their memory
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class SymmetricKernels(GroupKernels):
 
     def abort(self) -> None:
         with suppress(RuntimeError), torch.cuda.stream(self._side_stream):  # the device may be lost already
-            self._mailboxes.abandoned.fill_(1)
+            self._mailboxes.abandoned.copy_(self._one, non_blocking=True)  # loading a kernel would wait for the device
 
     def close(self) -> None:
         symmetric._group_name_to_workspace_tensor.pop(self._name, None)

@@ -65,16 +65,14 @@ def _one_shot(
     PDL: tl.constexpr,
 ) -> None:
     row, column, ranks = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, ROOM)
-    live, present, kind = column < WIDTH, ranks < RANKS, x.dtype.element_ty
+    live, present = column < WIDTH, ranks < RANKS
+    kind: tl.constexpr = x.dtype.element_ty
     wait_for_inputs(PDL)
     count = tl.load(counts + row) + 1
     slot = (2 * row + (count & 1)) * STRIDE + column
     own = tl.load(addresses + RANK)
-    tl.store(
-        tl.multiple_of((own + FLAG_BYTES).to(tl.pointer_type(kind)), 16) + slot,
-        tl.load(x + row * WIDTH + column, live),
-        live,
-    )
+    mailbox = tl.multiple_of((own + FLAG_BYTES).to(tl.pointer_type(kind)), 16)
+    tl.store(mailbox + slot, tl.load(x + row * WIDTH + column, live), live)
     tl.debug_barrier()
     tl.store(counts + row, count)
 

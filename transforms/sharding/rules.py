@@ -171,7 +171,7 @@ def _attention(node: Node, args: dict[str, Any]) -> Rule:
         return indices if len(set(counts)) == 1 else runs(shared, group)
 
     shared = Read(2, lambda indices: np.unique(indices // group))
-    return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0)), widen)
+    return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0), slopes=Read(0)), widen)
 
 
 def _reshape(node: Node, axis: int) -> Rule:
