@@ -49,8 +49,8 @@ def test_family(model_type, tmp_path, workers, compiled):
             assert_same_scores(scores(llm), expected)
         for model in compiled[-1]:
             calls = [name for part in model.collectives for name in part]
-            # The embedding, then attention and the MLP in each of two layers, and olmo2's two norms in each.
-            assert len(calls) - calls.count("all_gather") == 1 + 2 * (4 if model_type == "olmo2" else 2)
+            # The embedding, then attention and the MLP in each of two layers, and olmo2's norms in each.
+            assert len(calls) - calls.count("all_gather") == 1 + 2 * (3 if model_type == "olmo2" else 2)
             assert calls.count("all_gather") == 1
             if size != 3 and (kv_heads % size == 0 or model_type in MIXTURES):
                 assert learned_bytes(model) <= (1 / size + 0.1) * whole

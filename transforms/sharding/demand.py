@@ -36,10 +36,12 @@ class Demand:
 
     def read(self, node: Node, reads: dict[Node, Read], shares: Shares) -> Cut:
         """Have each rank read only what its share calls for. Returns the node's cut."""
-        for x, read in reads.items():
+        wanted = {x: [read.indices(share) for share in shares] for x, read in reads.items()}
+        require(all(len(share) for own in wanted.values() for share in own), "has an input that only some ranks read")
+        for x, own in wanted.items():
             if x not in self._wants:
                 bisect.insort(self._pending, x)
-            self._wants[x].append(_Want(node, read.axis, [read.indices(share) for share in shares]))
+            self._wants[x].append(_Want(node, reads[x].axis, own))
         return self.cuts.setdefault(node, Cut())
 
     def compute(self, node: Node, axis: int, shares: Shares) -> Shares:

@@ -1,5 +1,7 @@
 """Fewer collectives, and collectives fused with their neighbours. These passes run on one rank's graph."""
 
+import itertools
+
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
@@ -8,7 +10,9 @@ from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import (
     LINEAR,
     RESHAPE,
+    SLICE,
     Builder,
+    ancestors,
     arguments,
     aten,
     calls,
@@ -17,6 +21,7 @@ from autodeploy.transforms.graph import (
     shape,
     source,
     substitute,
+    val,
 )
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import code_line, record_match
@@ -40,7 +45,29 @@ def _tensors(node: Node) -> int:
 
 @graph_pass
 def fuse_all_reduces(gm: GraphModule) -> Report:
-    """Add the terms of two sums on each rank, and reduce once: for shared experts, or attention beside an MLP."""
+    """Make one all-reduce of two that are added up, as with a shared expert, or that are small and independent."""
+    return _merge_added(gm) + _merge_small(gm)
+
+
+def _merge_small(gm: GraphModule) -> Report:
+    """Such as the sums of squares of the queries and of the keys."""
+    report = Report()
+    for a, b in itertools.pairwise(calls(gm, all_reduce)):
+        if a._erased or (shape(a), val(a).dtype) != (shape(b), val(b).dtype) or shape(a)[-1] != 1:
+            continue
+        if a in ancestors([b], lambda node, a=a: node >= a):  # type: ignore[misc]
+            continue
+        before, emit = [code_line(a), code_line(b)], Builder(a)
+        emit.hoist(source(b))
+        merged = emit(all_reduce, emit(aten.cat.default, [source(a), source(b)], -1))
+        pieces = [emit(SLICE, merged, -1, index, index + 1) for index in (0, 1)]
+        for node, piece in zip((a, b), pieces, strict=True):
+            substitute(node, piece)
+        report.matches.append(record_match(merged, before, emit.made))
+    return report
+
+
+def _merge_added(gm: GraphModule) -> Report:
     report = Report()
     for total in calls(gm, aten.add.Tensor):
         sums = [_only_from(x, all_reduce, (RESHAPE, aten.mul.Tensor)) for x in total.args]  # type: ignore[arg-type]

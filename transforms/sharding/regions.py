@@ -11,10 +11,11 @@ import networkx as nx
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
-from autodeploy.transforms.graph import CAST, aten, is_op, is_pointwise, is_static, placeholders, source, val
+from autodeploy.transforms.graph import CAST, aten, is_op, is_pointwise, is_static, placeholders, shape, source, val
 from autodeploy.transforms.rewrite import Miss
 from autodeploy.transforms.sharding.rules import is_product, rule_for
 
+_WORK = (ops.attention, ops.recurrence, ops.causal_conv, ops.activate)
 _LINEAR_IN_EACH_INPUT = (aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.clone, CAST)
 
 
@@ -29,14 +30,15 @@ class Region(NamedTuple):
         return list(filter(is_product, self.nodes))
 
     @property
-    def attention(self) -> Node | None:
-        return next((node for node in self.nodes if is_op(node, ops.attention)), None)
+    def mixer(self) -> Node | None:
+        """The attention or the recurrence whose heads it is split by."""
+        return next((x for x in self.nodes if is_op(x, ops.attention, ops.recurrence) and shape(x)[2] > 1), None)
 
     @property
     def is_worth_a_collective(self) -> bool:
         """Without attention or an activation, it is a narrow latent that the next products read whole."""
         return any(
-            is_op(node, ops.attention, ops.activate) or (is_pointwise(node) and not is_op(node, *_LINEAR_IN_EACH_INPUT))
+            is_op(node, *_WORK) or (is_pointwise(node) and not is_op(node, *_LINEAR_IN_EACH_INPUT))
             for node in self.nodes
         )
 
@@ -63,9 +65,9 @@ def find_regions(gm: GraphModule) -> list[Region]:
                     pending += [] if (x, read.axis) in axes else [(x, read.axis)]
                     axes.add_edge(vertex, (x, read.axis))
 
-    embeddings, regions = set(token_embeddings(gm)), []
+    origins, regions = {*token_embeddings(gm), *placeholders(gm.graph)}, []
     for component in nx.connected_components(axes):
         nodes = sorted({node for node, _ in component})
-        if embeddings.isdisjoint(nodes):
+        if origins.isdisjoint(nodes):
             regions.append(Region(nodes, [product for product, vertex in ends.items() if vertex in component]))
-    return sorted(regions, key=lambda region: (region.attention is None, region.rows[0]))
+    return sorted(regions, key=lambda region: (region.mixer is None, not region.is_worth_a_collective, region.rows[0]))

@@ -3,6 +3,7 @@
 An op with no rule is computed whole, and so is one with a tensor argument that its rule does not name.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from autodeploy.transforms.rewrite import Miss, require
 Indices = Callable[[np.ndarray], np.ndarray]
 _NO_RULE = "has no rule for being split"
 _ACROSS = "reads across the axis that would be split"
+_TWO_WAYS = "reads one tensor in two ways"
 _ALONG_DIM = (aten.slice, aten.cat, aten.softmax, aten._softmax, aten.flip, aten.repeat_interleave.self_int)
 _REDUCING = (aten.sum, aten.mean, aten.amax, aten.var, aten.linalg_vector_norm, aten.select)
 
@@ -73,7 +75,7 @@ def reads(node: Node, **by_name: Read | None) -> dict[Node, Read]:
         if name not in by_name:
             require(not may_be_per_head and not any(map(is_tensor, values)), f"{_NO_RULE} with `{name}`")
         for x in filter(is_tensor, values):
-            require(found.setdefault(x, by_name[name]) == by_name[name], "reads one tensor in two ways")
+            require(found.setdefault(x, by_name[name]) == by_name[name], _TWO_WAYS)
     return {x: read for x, read in found.items() if read is not None and shape(x)[read.axis] != 1}
 
 
@@ -89,7 +91,17 @@ def rule_for(node: Node, axis: int) -> Rule:
 
     if is_op(node, ops.attention):
         require(axis == 2, _ACROSS)
-        return _attention(node, args)
+        require(shape(args["v"])[2] == shape(args["k"])[2], _NO_RULE)
+        shared, widen = _grouped_heads(node)
+        return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0), slopes=Read(0)), widen)
+    if is_op(node, ops.recurrence):  # by heads, or by values: each has its own row of a head's state
+        require(axis >= 2, _ACROSS)
+        shared, widen = _grouped_heads(node) if axis == 2 else (None, _same)
+        own = dict.fromkeys(("v", "decay", "strength"), Read(axis))
+        return Rule(reads(node, q=shared, k=shared, **own, rates=Read(axis - 2)), widen)
+    if is_op(node, ops.causal_conv):
+        require(last, _ACROSS)
+        return passing(weight=Read(0), bias=Read(0))
     if is_product(node):
         if not last:
             require(node.target is LINEAR, _NO_RULE)
@@ -120,6 +132,8 @@ def rule_for(node: Node, axis: int) -> Rule:
     if is_op(node, SLICE) and args["dim"] == axis:
         require(isinstance(args["start"], int) and args["step"] == 1, f"{_NO_RULE} with a step")
         return Rule({source(node): Read(axis, lambda indices: args["start"] + indices)})
+    if is_op(node, aten.cat) and args["dim"] % rank == axis:
+        return _join(args["tensors"], axis)
     if is_op(node, *_ALONG_DIM):
         require(axis not in _axes(args.get("dim", args.get("dims")), rank), _ACROSS)
         return passing()
@@ -161,17 +175,24 @@ def runs(blocks: np.ndarray, size: int) -> np.ndarray:
     return (blocks[:, None] * size + np.arange(size)).ravel()
 
 
-def _attention(node: Node, args: dict[str, Any]) -> Rule:
-    heads, kv_heads = shape(args["q"])[2], shape(args["k"])[2]
-    group = heads // kv_heads
-    require(shape(args["v"])[2] == kv_heads, _NO_RULE)
+def _grouped_heads(node: Node) -> tuple[Read | None, Indices]:
+    """How to read the heads that consecutive ones of the result share. A rank's must all be shared equally."""
+    group = shape(node)[2] // shape(arguments(node)["k"])[2]
 
     def widen(indices: np.ndarray) -> np.ndarray:
         shared, counts = np.unique(indices // group, return_counts=True)
         return indices if len(set(counts)) == 1 else runs(shared, group)
 
-    shared = Read(2, lambda indices: np.unique(indices // group))
-    return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0), slopes=Read(0)), widen)
+    return Read(2) if group == 1 else Read(2, lambda indices: np.unique(indices // group)), widen
+
+
+def _join(pieces: list[Node], axis: int) -> Rule:
+    def within(start: int, end: int) -> Read:
+        return Read(axis, lambda indices: indices[(start <= indices) & (indices < end)] - start)
+
+    require(len(set(pieces)) == len(pieces), _TWO_WAYS)
+    bounds = itertools.pairwise(itertools.accumulate((shape(piece)[axis] for piece in pieces), initial=0))
+    return Rule({piece: within(*own) for piece, own in zip(pieces, bounds, strict=True)})
 
 
 def _reshape(node: Node, axis: int) -> Rule:

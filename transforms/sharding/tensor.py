@@ -47,7 +47,7 @@ def shard_tp(gm: GraphModule, *, world_size: int, vocabulary: bool = True) -> Re
         try:
             report.matches += _split_region(plan, region)
         except Miss as miss:
-            reasons |= dict.fromkeys((*region.columns, *region.rows), str(miss))
+            reasons = dict.fromkeys((*region.columns, *region.rows), str(miss)) | reasons
     for node in gm.graph.nodes:
         if is_product(node) and node.name not in plan.cuts:
             report.misses.append(plan.decide(node, "product", reasons.get(node) or _why_whole(node), split=False))
@@ -81,12 +81,12 @@ def _split_vocabulary(plan: Plan, node: Node) -> Site:
 
 
 def _split_region(plan: Plan, region: Region) -> list[Site]:
-    count, demand, attention = plan.world_size, Demand(plan), region.attention
+    count, demand, mixer = plan.world_size, Demand(plan), region.mixer
     for row in region.rows:
         width = shape(source(row))[-1]
         require(row.name not in plan.cuts or not region.is_worth_a_collective, "its last product is already split")
-        if attention is not None and width % shape(attention)[2] == 0:
-            shares: Shares = [runs(heads, width // shape(attention)[2]) for heads in _deal_heads(attention, count)]
+        if mixer is not None and width % shape(mixer)[2] == 0:
+            shares: Shares = [runs(heads, width // shape(mixer)[2]) for heads in _deal_heads(mixer, count)]
         else:
             require(width >= count, f"it has fewer features ({width}) than there are ranks")
             shares = divide(width, count)
@@ -101,21 +101,24 @@ def _split_region(plan: Plan, region: Region) -> list[Site]:
         return []
     demand.accept()
 
-    if attention is None:
-        what, how = "MLP", in_words([*map(len, shares)], width, "features")
-    else:
-        heads, kv_heads = (shape(arguments(attention)[name])[2] for name in "qk")
-        own = demand.cuts[attention].sizes if attention in demand.cuts else (heads,)
+    kinds = (op_name(node) for node in region.nodes if is_op(node, ops.attention, ops.recurrence, ops.causal_conv))
+    what, how = max(kinds, default="MLP"), in_words([*map(len, shares)], width, "features")
+    if mixer in demand.cuts and demand.cuts[mixer].axis == 2:
+        (heads, kv_heads), own = _head_counts(mixer), demand.cuts[mixer].sizes
         own_kv = [-(-size * kv_heads // heads) for size in own]
-        what, how = "attention", f"{in_words(own, heads, 'heads')}, {in_words(own_kv, kv_heads, 'KV heads')}"
+        how = f"{in_words(own, heads, 'heads')}, {in_words(own_kv, kv_heads, 'KV heads')}"
     if norms := sum(bool(cut.copies) for cut in demand.cuts.values()):
         how += f", {norms} norm{'s' * (norms > 1)} across ranks"
-    return [plan.decide(region.rows[0], what, how, module=_common_module([*region.columns, *region.rows]))]
+    return [plan.decide(region.rows[-1], what, how, module=_common_module([*region.columns, *region.rows]))]
 
 
-def _deal_heads(attention: Node, count: int) -> Shares:
+def _head_counts(mixer: Node) -> tuple[int, int]:
+    return shape(mixer)[2], shape(arguments(mixer)["k"])[2]
+
+
+def _deal_heads(mixer: Node, count: int) -> Shares:
     """Whole KV heads with their query heads. If there are too few, several ranks hold each and share its queries."""
-    heads, kv_heads = (shape(arguments(attention)[name])[2] for name in "qk")
+    heads, kv_heads = _head_counts(mixer)
     require(heads >= count, f"it has fewer heads ({heads}) than there are ranks")
     groups = np.arange(heads).reshape(kv_heads, -1)
     if kv_heads >= count:
