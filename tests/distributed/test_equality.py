@@ -91,11 +91,11 @@ def test_a_warm_start_two_engines_at_once_and_random_weights(llama_folder, worke
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("qwen3_next", {"world_size": 2}),
+        ("mamba", {"world_size": 3}),
         ("qwen2_moe", {"tensor_parallel_size": 1, "moe_expert_parallel_size": 2, "verify_passes": True}),
     ],
 )
-def test_what_stays_replicated_stays_right(model_type, options, workers):
+def test_a_recurrence_by_channels_and_experts_alone(model_type, options, workers):
     model = small_model(model_type)
     with start(model, **CPU, **PADDED, **options) as llm:
         assert_follows(model, llm, lengths=(3, 21), new_tokens=3)
@@ -103,7 +103,7 @@ def test_what_stays_replicated_stays_right(model_type, options, workers):
 
 @pytest.mark.slow
 def test_ranks_whose_pages_differ_in_size_agree_on_the_pool(workers, monkeypatch):
-    """Of three KV heads, rank 0 has two. Both hold the whole recurrent state, in pages of their own size."""
+    """Of three KV heads, rank 0 has two. Each holds half of the recurrent state, in pages of its own size."""
     model = small_model("qwen3_next", num_attention_heads=6, num_key_value_heads=3)
     monkeypatch.setattr("autodeploy.startup.pool_capacity", lambda *given: 10**9)  # only on rank 0
     cache = {"max_tokens": 96, "tokens_per_block": 4}

@@ -223,3 +223,25 @@ def test_misuse_is_an_error_with_the_remedy():
     match_activation(gm)
     with pytest.raises(OptionError, match="has changed since"):
         apply_sharding(gm, rank=0)
+
+
+def test_heads_that_are_folded_into_the_tokens_axis():
+    def forward(m, x):
+        rows = F.linear(x, m.up).reshape(-1, 4)
+        return F.linear(ops.rms_norm(rows, m.gain, 1e-6).tanh().reshape(1, -1, 12), m.down)
+
+    gm = exported(forward, up=(12, 12), gain=(4,), down=(12, 12))
+    assert outcome(shard_tp(gm, world_size=2)) == (1, [])
+    assert weight_shapes(ranks_of(gm)[0]) == [(8, 12), (12, 6)]  # the middle head is cut in two, so both compute it
+
+
+def test_a_folded_axis_is_sliced_where_its_producer_stays_whole():
+    x = randn(5, 12)
+
+    def forward(m, x):
+        rows = x.reshape(-1, 4).cumsum(1).reshape(-1, 3, 4)
+        return torch.bmm(rows.transpose(0, 1), m.batch)
+
+    gm = exported(forward, x, batch=(3, 4, 2))
+    assert outcome(shard_bmm(gm, world_size=2)) == (1, [])
+    ranks_of(gm, x=x)

@@ -1,6 +1,8 @@
 """Turns a graph with a plan into one rank's graph."""
 
 import copy
+import math
+import warnings
 from typing import Any
 
 import torch
@@ -14,12 +16,14 @@ from autodeploy.transforms.graph import RESHAPE, SLICE, Builder, arguments, aten
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import code_line, record_match
 from autodeploy.transforms.sharding.plan import Cut, Part, Plan, fingerprint
+from autodeploy.transforms.sharding.rules import extent
 from autodeploy.validation import integer
 
 
 def copy_graph(gm: GraphModule) -> GraphModule:
     """A graph to edit apart from `gm`. They share their weights."""
-    twin = GraphModule(gm, copy.deepcopy(gm.graph))
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch's own spec of the inputs
+        twin = GraphModule(gm, copy.deepcopy(gm.graph))
     twin.meta = dict(gm.meta)
     return twin
 
@@ -83,7 +87,7 @@ class _Rank:
             return emit(collectives.embed_part, args["weight"], args["indices"], first)
         if cut.copies:
             return self._norm_across_ranks(**args)
-        if is_op(node, RESHAPE, aten.expand) and cut.axis is not None:
+        if is_op(node, RESHAPE, aten.expand) and cut.axis is not None and isinstance(shape(node)[cut.axis], int):
             name = "shape" if is_op(node, RESHAPE) else "size"
             args[name] = [*args[name][: cut.axis], cut.sizes[self._rank], *args[name][cut.axis + 1 :]]
         if is_op(node, ops.moe) and shape(args["up"])[0] < (count := shape(arguments(node)["up"])[0]):
@@ -95,6 +99,12 @@ class _Rank:
         if part.static:
             table = [number for rank, spans in enumerate(part.spans) for span in spans for number in (rank, *span)]
             return self.emit(collectives.rank_part, x, part.axis, table, self._rank)
+        axis, sizes = part.axis, shape(x)
+        if not isinstance(sizes[axis], int):
+            count = extent(x, axis)
+            apart = self.emit.reshape(x, (*sizes[:axis], sizes[axis] / count, count, *sizes[axis + 1 :]))
+            own = self._take(apart, part._replace(axis=axis + 1))
+            return self.emit.reshape(own, (*sizes[:axis], math.prod(shape(own)[axis : axis + 2]), *sizes[axis + 1 :]))
         pieces = [self.emit(SLICE, x, part.axis, start, end, 1) for start, end in part.spans[self._rank]]
         return pieces[0] if len(pieces) == 1 else self.emit(aten.cat.default, pieces, part.axis)
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 from autodeploy.transforms.graph import SLICE, args_of, aten, is_op, is_static, op_name, shape
 from autodeploy.transforms.rewrite import Miss, require
 from autodeploy.transforms.sharding.plan import Cut, Part, Plan, Shares
-from autodeploy.transforms.sharding.rules import Read, rule_for
+from autodeploy.transforms.sharding.rules import Read, extent, rule_for
 
 
 class _Want(NamedTuple):
@@ -49,7 +49,7 @@ class Demand:
         require(node.name not in self._plan.cuts and node not in self.cuts, "is already split another way")
         rule = rule_for(node, axis)
         held = [rule.widen(share) for share in shares]
-        copies = _copies(held, shape(node)[axis]) if rule.across_ranks else ()
+        copies = _copies(held, extent(node, axis)) if rule.across_ranks else ()
         cut = self.read(node, rule.reads, held)
         cut.axis, cut.sizes, cut.copies = axis, tuple(map(len, held)), copies
         return held
@@ -63,7 +63,7 @@ class Demand:
                 held = None
                 self.obstacles.append(f"`{op_name(node)}` {miss}")
             for reader, axis, shares in self._wants[node]:
-                has = held or [np.arange(shape(node)[axis])] * len(shares)
+                has = held or [np.arange(extent(node, axis))] * len(shares)
                 if any(len(own) != len(share) for own, share in zip(has, shares, strict=True)):
                     part = Part.of(axis, list(map(np.searchsorted, has, shares)), is_static(node))
                     self.cuts[reader].parts.setdefault(node.name, []).append(part)
@@ -74,14 +74,14 @@ class Demand:
     def _split(self, node: Node) -> Shares | None:
         wants, axis = self._wants[node], self._wants[node][0].axis
         require(all(want.axis == axis for want in wants), "is wanted in parts along two axes")
-        if all(len(share) == shape(node)[axis] for share in _union(wants)):
+        if all(len(share) == extent(node, axis) for share in _union(wants)):
             return None
         readers = {want.reader for want in wants}
         others = [user for user in node.users if user not in readers and not _reads_other_size(user, axis)]
         for user in others:
             require(is_op(user, SLICE) and args_of(user)[1] == axis, f"is also read whole, by `{op_name(user)}`")
         for user in others:  # such as the one KV head in a fused product
-            self.compute(user, axis, [np.arange(shape(user)[axis])] * self._plan.world_size)
+            self.compute(user, axis, [np.arange(extent(user, axis))] * self._plan.world_size)
         return self.compute(node, axis, _union(wants))
 
 

@@ -57,6 +57,12 @@ class Rule(NamedTuple):
     """Whether it is a norm over the split axis, which needs the other ranks' sums."""
 
 
+def extent(node: Node, axis: int) -> int:
+    """How many indices an axis can be split into. One of `tokens * n` elements has n, which recur for each token."""
+    size = shape(node)[axis]
+    return size if isinstance(size, int) else int(size.as_coeff_Mul()[0])
+
+
 def is_product(node: Node) -> bool:
     """Whether `node` multiplies activations by a weight of (..., outputs, inputs), and adds a plain bias at most."""
     if not is_op(node, LINEAR, ops.expert_linear) or is_static(node):
@@ -82,7 +88,9 @@ def reads(node: Node, **by_name: Read | None) -> dict[Node, Read]:
 def rule_for(node: Node, axis: int) -> Rule:
     """Raises `Miss`, with words that follow the op's name."""
     require(is_tensor(node) and hasattr(node.target, "_schema"), _NO_RULE)
-    require(isinstance(shape(node)[axis], int), _ACROSS)
+    if not isinstance(shape(node)[axis], int):
+        rowwise = is_pointwise(node) or is_op(node, RESHAPE, ops.rms_norm, aten.layer_norm, *_REDUCING)
+        require(rowwise and extent(node, axis) > 1, _ACROSS)
     args, rank = arguments(node), val(node).ndim
     last, first = axis == rank - 1, next(iter(args))
 
@@ -121,8 +129,11 @@ def rule_for(node: Node, axis: int) -> Rule:
         reads(node, x=None, cos=None, sin=None)
         return _broadcasting(node, axis)
     if is_op(node, aten.bmm, aten.matmul):
-        require(axis < rank - 2 and min(val(x).ndim for x in node.all_input_nodes) >= 2, _ACROSS)
-        return _broadcasting(node, axis)
+        require(min(val(x).ndim for x in node.all_input_nodes) >= 2, _ACROSS)
+        if axis < rank - 2:
+            return _broadcasting(node, axis)
+        split, whole = reversed(args) if last else args
+        return Rule(reads(node, **{split: Read(axis - rank + val(args[split]).ndim), whole: None}))
     if is_pointwise(node) or is_op(node, aten.expand, aten.clone, aten.contiguous, aten.softplus):
         return _broadcasting(node, axis)
     if is_op(node, RESHAPE):
@@ -197,11 +208,15 @@ def _join(pieces: list[Node], axis: int) -> Rule:
 
 def _reshape(node: Node, axis: int) -> Rule:
     """The result's axis lies within an input axis, `outer` times over, or it starts with one and spans more."""
-    x, size = source(node), shape(node)[axis]
-    before = sympy.sympify(math.prod(shape(node)[:axis]))
-    for dim, own in reversed(list(enumerate(shape(x)))):
-        outer = before / math.prod(shape(x)[:dim])
-        if outer.is_Integer and isinstance(own, int) and own > outer and own % int(outer) == 0:
+
+    def before(value: Node, dim: int) -> Any:
+        return sympy.sympify(math.prod(shape(value)[: dim + 1])) / extent(value, dim)
+
+    x, size = source(node), extent(node, axis)
+    require(isinstance(arguments(node)["shape"][axis], int), _ACROSS)
+    for dim in reversed(range(val(x).ndim)):
+        own, outer = extent(x, dim), before(node, axis) / before(x, dim)
+        if outer.is_Integer and own > outer and own % int(outer) == 0:
             break
     else:
         raise Miss(_ACROSS)
