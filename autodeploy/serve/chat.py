@@ -74,7 +74,9 @@ class ChatChoice:
         if self._ended or (reason is None and len(output.token_ids) == start and not output.text_diff):
             return None
         self.num_tokens, self._ended = len(output.token_ids), reason is not None
-        delta = self._delta(self._reader.read(output.text_diff, reason))
+        ended_itself = reason == "stop" and output.stop_reason is None and not body.include_stop_str_in_output
+        eos = self._spellings.of(output.token_ids[-1])[0] if ended_itself else ""
+        delta = self._delta(self._reader.read(output.text_diff, reason, eos))
         if self._begun and not (delta or reason or body.logprobs or body.return_token_ids):
             return None
         if not self._begun:

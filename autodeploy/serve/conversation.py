@@ -4,9 +4,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from autodeploy.serve.dialect import COMMON_SYNTAX, Dialect
+from autodeploy.serve.dialect import Dialect
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import ChatRequest, Message, Tool
+from autodeploy.serve.syntax import COMMON_SYNTAX
 
 _EXAMPLE = COMMON_SYNTAX.write([("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
 _OFFER = "You can call these tools:\n{tools}\n\nTo call one, write:\n{example}"
@@ -32,10 +33,10 @@ def template_arguments(
             raise ApiError(400, f"This model's chat template has no option {name!r:.80}.", param)
     options |= body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
     messages = [_plain(dialect, message) for message in body.messages]
-    if not dialect.knows_tools:
+    if not dialect.calls.native:
         return _with_tools_as_text(messages, tools), options
     for message in messages:
-        if message.get("tool_calls") and dialect.takes_argument_text:
+        if message.get("tool_calls") and dialect.calls.argument_text:
             message["content"] = message["content"] or None
         elif calls := message.get("tool_calls"):
             for function in (call["function"] for call in calls):

@@ -42,9 +42,9 @@ def launch(
 ) -> None:
     """Serve until a signal. It takes the process for its own: its log, its collector and its limits."""
     templates = _read_templates(chat_template, response_template)
-    defaults = read_defaults(find_model(model, options.get("revision"), weights=False))
     with LLM(model, **options) as llm:
         with Phases(llm.options.verbose)("Warm up the server"):
+            defaults = read_defaults(find_model(model, llm.options.revision, weights=False))
             _install(llm.tokenizer, templates)
             service = Service(llm, settings, defaults)
             app = create_app(service)

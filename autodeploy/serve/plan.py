@@ -4,19 +4,21 @@ import regex
 
 from autodeploy.runtime.guided import GuidedDecodingParams, literal
 from autodeploy.serve.conversation import described
-from autodeploy.serve.dialect import COMMON_SYNTAX, Dialect, loosely
+from autodeploy.serve.dialect import Dialect
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import ChatRequest, Function, NamedTool
 from autodeploy.serve.readers import Reader, SyntaxReader
 from autodeploy.serve.sampling import guide
+from autodeploy.serve.syntax import COMMON_SYNTAX, loosely
 from autodeploy.serve.template_reader import TemplateReader
 
+_NEEDS_TEMPLATE = "Start the server with --response-template"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class Plan:
     def __init__(self, dialect: Dialect, body: ChatRequest) -> None:
-        self._dialect, self._syntax, choice = dialect, dialect.syntax or COMMON_SYNTAX, body.tool_choice
+        self._dialect, self._syntax, choice = dialect, dialect.calls.syntax or COMMON_SYNTAX, body.tool_choice
         self.tools = [] if choice == "none" else body.tools or []
         self._functions = [tool.function for tool in self.tools]
         if len({function.name for function in self._functions}) < len(self.tools):
@@ -28,37 +30,38 @@ class Plan:
             raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
         # A model that was not trained to call tools tends to repeat a forced call for ever.
         if (parallel := body.parallel_tool_calls) is None:
-            parallel = dialect.knows_tools or not self._must_call
+            parallel = dialect.calls.native or not self._must_call
         self.one_call = not parallel or isinstance(choice, NamedTool)
         self._answer, strict = guide(body.response_format), any(function.strict for function in self._functions)
         self.has_grammar = self._must_call or strict or self._answer is not None
 
-        fields = (dialect.response_template or {}).get("fields", {})
-        template_finds_calls = dialect.knows_tools and "tool_calls" in fields
+        fields, calls = (dialect.response_template or {}).get("fields", {}), dialect.calls
+        template_finds_calls = calls.native and "tool_calls" in fields
         self._by_template = bool(fields) and not self.has_grammar and (template_finds_calls or not self.tools)
-        if self.tools and dialect.syntax is None and not (self._must_call or self._by_template):
-            remedy = (
-                "Drop strict and response_format"
-                if template_finds_calls
-                else "Start the server with --response-template"
+        self._by_tags = bool(self.tools and calls.tagged) and not self.has_grammar
+        if self.tools and not (calls.syntax or self._must_call or self._by_template or self._by_tags):
+            remedy = "Drop strict and response_format" if template_finds_calls or calls.tagged else _NEEDS_TEMPLATE
+            raise ApiError(
+                400, f"This model's calls are not JSON. {remedy}, or force a call with tool_choice.", "tools"
             )
-            message = (
-                f"This model does not write its calls as JSON. {remedy}, or set tool_choice to 'required' or a tool."
-            )
-            raise ApiError(400, message, "tool_choice")
 
     @property
     def needs_special_tokens(self) -> bool:
         """Whether the reader has to see them in the text."""
         syntax = self._syntax
         calls = (syntax.first, syntax.middle, syntax.between or "", syntax.last) if self.tools else ()
-        return self._by_template or self._dialect.is_hidden(*calls, *(self._dialect.thought or ()))
+        return self._by_template or self._by_tags or self._dialect.is_hidden(*calls, *(self._dialect.thought or ()))
 
     def reader(self, prompt: str) -> Reader:
         dialect = self._dialect
         if self._by_template and dialect.response_template:
             return TemplateReader(dialect.tokenizer, dialect.response_template, prompt, described(self.tools))
         thought, thinking = self._thought(prompt)
+        if self._by_tags:
+            fields = {"tool_calls": dialect.calls.tagged, "content": {}}
+            fields |= {"thinking": {"open": thought[0], "close": thought[1]}} if thought else {}
+            template, opened = {"start_anchor": "\0", "fields": fields}, thought[0] if thought and thinking else ""
+            return TemplateReader(dialect.tokenizer, template, opened, described(self.tools))
         if not thought and not self.tools:
             return Reader()
         return SyntaxReader(thought, thinking, self._syntax, {function.name for function in self._functions})
@@ -107,7 +110,7 @@ class Plan:
 
     def _text_up_to(self, end: str, name: str, rules: dict[str, str]) -> str:
         """Any text, and then `end`. It may add a rule called `name`."""
-        trigger = self._split(end)[0]
+        trigger = self._split(end := end.lstrip())[0]
         if trigger in self._dialect.marks:
             return f"TEXT {self._literal(end)}"
         rules[f"{name}[lazy]"] = f"TEXT /{loosely(trigger)}/"

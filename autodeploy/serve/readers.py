@@ -6,7 +6,7 @@ from typing import Literal
 import regex
 
 from autodeploy.runtime.text import partial_start
-from autodeploy.serve.dialect import CallSyntax
+from autodeploy.serve.syntax import CallSyntax
 
 Kind = Literal["content", "reasoning_content", "name", "arguments"]
 Piece = tuple[Kind, str]
@@ -27,7 +27,8 @@ class Reader:
         self._begun: set[Kind] = set()
         self._has_markup = False
 
-    def read(self, text: str, finish_reason: str | None) -> list[Piece]:
+    def read(self, text: str, finish_reason: str | None, eos: str = "") -> list[Piece]:
+        """`eos` is the token that ended the reply, which is not in its text."""
         return [("content", text)] if text else []
 
     def _write(self, kind: Kind, text: str) -> None:
@@ -58,7 +59,7 @@ class SyntaxReader(Reader):
         self._has_markup, self._buffer = thinking, ""
         self._depth, self._in_string = 0, False
 
-    def read(self, text: str, finish_reason: str | None) -> list[Piece]:
+    def read(self, text: str, finish_reason: str | None, eos: str = "") -> list[Piece]:
         self._buffer, last = self._buffer + text, finish_reason is not None
         while state := getattr(self, f"_read_{self._state}")(last):
             self._state = state

@@ -1,5 +1,6 @@
 """Reads a reply with transformers' response parsing, for a tokenizer that has a `response_template`."""
 
+import itertools
 import json
 from typing import Any
 
@@ -26,21 +27,24 @@ class TemplateReader(Reader):
         regions = {name: _call_region(field) if name == _CALLS else _region(field) for name, field in fields.items()}
         self._parser = tokenizer.get_response_parser(template | {"fields": regions}, prefix=prompt)
 
-    def read(self, text: str, finish_reason: str | None) -> list[Piece]:
+    def read(self, text: str, finish_reason: str | None, eos: str = "") -> list[Piece]:
         self._handle(self._parser.feed(text), cut_off=False)
-        if finish_reason is not None:
-            self._handle(self._parser.finalize()[1], cut_off=finish_reason != "stop")
+        if finish_reason is not None:  # a closing delimiter may include the EOS token
+            events = self._parser.feed(eos) + self._parser.finalize()[1]
+            self._handle(events, finish_reason != "stop", eos)
         return self._take(finish_reason is not None)
 
-    def _handle(self, events: list[dict[str, Any]], cut_off: bool) -> None:
-        for event in events:
-            if event["field"] != _CALLS and event["type"] == "region_chunk":
-                self._write(_KINDS.get(event["field"], "content"), event["text"])
-            elif event["field"] == _CALLS and event["type"] == "region_close":
-                if not cut_off and (pieces := self._calls("".join(event["value"]))):
+    def _handle(self, events: list[dict[str, Any]], cut_off: bool, eos: str = "") -> None:
+        for field, group in itertools.groupby(events, lambda event: event["field"]):
+            if field != _CALLS:
+                text = "".join(event.get("text", "") for event in group)
+                self._write(_KINDS.get(field, "content"), text.removesuffix(eos))
+                continue
+            for text in ("".join(event["value"]).removesuffix(eos) for event in group if "value" in event):
+                if not cut_off and (pieces := self._calls(text)):
                     self._pieces += pieces
                 else:
-                    self._write("content", "".join(event["value"]))
+                    self._write("content", text)
 
     def _calls(self, text: str) -> list[Piece]:
         pieces: list[Piece] = []

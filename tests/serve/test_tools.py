@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 
@@ -6,10 +7,11 @@ import openai
 import pydantic
 import pytest
 
-from autodeploy.serve.dialect import COMMON_SYNTAX, CallSyntax, Dialect
+from autodeploy.serve.dialect import Dialect
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.plan import Plan
 from autodeploy.serve.protocol import ChatRequest
+from autodeploy.serve.syntax import COMMON_SYNTAX, CallSyntax
 from support import chat_templates as templates
 from support.chat_templates import TOOLS, tool
 from support.servers import HI, NAME, Borrowed, Running, both_ways, chat_tokenizer
@@ -37,7 +39,8 @@ def read(dialect, text, reason="stop", prompt="assistant:", **fields):
     for cuts in ([], range(len(text) + 1), *some):
         reader, texts, calls = plan.reader(prompt), {"content": "", "reasoning_content": ""}, []
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            for kind, piece in reader.read(text[start:end], reason if end is None else None):
+            ending = (reason, "</s>" * (reason == "stop")) if end is None else (None,)
+            for kind, piece in reader.read(text[start:end], *ending):
                 if kind in texts:
                     texts[kind] += piece
                 else:
@@ -51,10 +54,12 @@ def read(dialect, text, reason="stop", prompt="assistant:", **fields):
 def test_a_templates_way_of_writing_calls_is_learned_and_read_back(name):
     learned = dialect(name)
     assert (
-        learned.knows_tools and learned.syntax == SYNTAXES[name] and learned.takes_argument_text == (name == "FENCED")
+        learned.calls.native
+        and learned.calls.syntax == SYNTAXES[name]
+        and learned.calls.argument_text == (name == "FENCED")
     )
-    calls = [("rain", ODD), ("wind", "{}")][: 1 + bool(learned.syntax.between)]
-    text = learned.syntax.write(calls)
+    calls = [("rain", ODD), ("wind", "{}")][: 1 + bool(learned.calls.syntax.between)]
+    text = learned.calls.syntax.write(calls)
     assert read(learned, f"One moment.\n{text}\n") == ("One moment.", "", calls)
     for end in range(len(text)):
         content, _, found = read(learned, text[:end], "length")
@@ -88,7 +93,7 @@ def test_reasoning_that_the_prompt_opened_or_closed():
 def test_a_response_template_is_used_where_the_tokenizer_has_one():
     learned, call = dialect("XML", templates.XML_RESPONSES), "<function=rain><p=city>7</p><p=days>2</p></function>"
     parsed = ("rain", '{"city": "7", "days": 2}')
-    assert learned.knows_tools and learned.syntax is None
+    assert learned.calls.native and learned.calls.syntax is None
     assert read(learned, f"<think> hm </think>\nSure.\n{call}\n{call}") == ("Sure.", "hm", [parsed] * 2)
     assert read(learned, "hm</think>Yes", prompt="user:<function=a>assistant:<think>") == ("Yes", "hm", [])
     assert read(learned, call[:-20], "length") == (call[:-20], "", [])
@@ -97,9 +102,27 @@ def test_a_response_template_is_used_where_the_tokenizer_has_one():
     assert read(learned, f"<tool_call>{{oops</tool_call>{RAIN}") == ("<tool_call>{oops", "", [("rain", OSLO)])
 
 
+def test_a_response_templates_delimiter_can_include_the_eos_token():
+    calls = {"open_pattern": r'\{"name": "(?P<name>\w+)", "parameters": ', "close": "}</s>", "content": "json"}
+    calls["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
+    learned = dialect("BARE", {"start_anchor": "assistant:", "fields": {"tool_calls": calls, "content": {}}})
+    assert read(learned, SYNTAXES["BARE"].write([("rain", OSLO)])) == ("", "", [("rain", OSLO)])
+    assert read(learned, "No call.") == ("No call.", "", [])
+
+
+def test_arguments_in_tags_are_learned_too():
+    call = "<function=rain><p=city> 7\n</p><p=days>2</p></function>"
+    parsed = [("rain", '{"city": " 7\\n", "days": 2}'), ("wind", "{}")]
+    assert read(dialect("XML"), f"Sure.\n{call}\n<function=wind></function>") == ("Sure.", "", parsed)
+
+
+def test_text_that_a_template_passes_through_is_not_taken_for_json_arguments():
+    assert dialect("PYTHON").calls == (True, False, None, None)
+
+
 def test_calls_that_could_not_be_read_or_enforced_are_refused():
     with pytest.raises(ApiError, match="--response-template"):
-        read(dialect("XML"), "")
+        read(dialect("PYTHON"), "")
     with pytest.raises(ApiError, match="Drop strict"):
         read(dialect("XML", templates.XML_RESPONSES), "", tools=[tool("rain", strict=True)])
     with pytest.raises(ApiError, match="same name"):
@@ -219,3 +242,46 @@ def test_a_call_and_its_result_go_back_into_the_prompt(speaking, name, responses
     server.chat([*HI, message, result], tools=TOOLS, max_tokens=1)
     prompt = server.llm.submitted[-1][0]["prompt"]
     assert prompt.index("How hard it blows.") < prompt.index(call) < prompt.index("drizzle")
+
+
+_FIELDS = {
+    "n": [2, 3],
+    "temperature": [0, 0.5, 2, 1e6],
+    "top_p": [0, 1e-9, 0.5],
+    "top_k": [-1, 2, 10**9],
+    "min_p": [0.5, 1],
+    "min_tokens": [0, 5],
+    "presence_penalty": [-2, 1000],
+    "repetition_penalty": [1e-3, 1e3],
+    "logit_bias": [{"2": 100}, {"2": -1e30}, {"320": 5, "321": 5}, {"322": 9}, {"335": 1e30}, {"200": 1e30}],
+    "stop": ["e", ['"', " ", "\ufffd"]],
+    "stop_token_ids": [list(range(60, 120))],
+    "include_stop_str_in_output": [True],
+    "ignore_eos": [True],
+    "skip_special_tokens": [False],
+    "truncate_prompt_tokens": [1, 9],
+    "logprobs": [True],
+    "continue_final_message": [True],
+    "tools": [TOOLS, [tool("rain", strict=True)], [tool("rain", parameters=None)]] * 2,
+    "tool_choice": ["none", "required"],
+    "parallel_tool_calls": [True, False],
+    "response_format": [
+        {"type": "json_object"},
+        {"type": "regex", "regex": ".{3}"},
+        {"type": "choice", "choice": [""]},
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "responses"), [(None, None), ("LISTED", None), ("THINKS_FIRST", None), ("XML", templates.XML_RESPONSES)]
+)
+def test_any_mix_of_fields_is_refused_or_is_the_same_streamed_and_whole(speaking, name, responses):
+    server, chance, answered = speaking(name, responses), random.Random(str(name)), 0
+    for seed in range(40):
+        fields = {key: chance.choice(values) for key, values in _FIELDS.items() if chance.random() < len(values) / 9}
+        with contextlib.suppress(openai.BadRequestError):
+            answered += bool(both_ways(server, max_tokens=12, seed=seed, extra_body=fields))
+    assert answered > 15
+    server.assert_drains()

@@ -33,7 +33,11 @@ FENCED = _template(
 )
 XML = _template(
     _EACH + "<function=" + _NAME + ">{% for key, value in c.function.arguments | items %}"
-    "<p={{ key }}>{{ value }}</p>{% endfor %}</function>{% endfor %}"
+    "<p={{ key }}>{{ value if value is string else value | tojson }}</p>{% endfor %}</function>{% endfor %}"
+)
+PYTHON = _template(
+    _EACH + "call " + _NAME + "({% if c.function.arguments is string %}{{ c.function.arguments }}{% else %}"
+    "{% for key, value in c.function.arguments | items %}{{ key }}={{ value }},{% endfor %}{% endif %}){% endfor %}"
 )
 XML_RESPONSES = {
     "start_anchor": "assistant:",
