@@ -4,18 +4,12 @@ import pytest
 import torch
 
 from autodeploy import custom_ops as ops
-from autodeploy import llm as llm_module
 from support.engines import assert_follows, small_model, start
+from support.kinds import CHUNKED, compiling, count
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt_neox"]
 WINDOWS = {"mistral": {8}, "gemma2": {8, None}, "gemma3_text": {8, None}, "gpt_oss": {8, None}}
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "granitemoe", "olmoe", "deepseek_v3"]
-CHUNKED = {
-    "max_num_tokens": 7,
-    "max_batch_size": 4,
-    "cuda_graph_config": {},
-    "kv_cache_config": {"tokens_per_block": 2},
-}
 ROPE = {
     "linear": {"factor": 4.0},
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
@@ -52,17 +46,9 @@ VARIANTS = {
 
 
 @pytest.fixture
-def compiled(monkeypatch):
-    """The compiled model of each engine that has started."""
-    models, start_engine = [], llm_module.start_engine
-    monkeypatch.setattr(
-        llm_module, "start_engine", lambda model, *rest: models.append(model) or start_engine(model, *rest)
-    )
-    return models
-
-
-def count(model, op):
-    return sum(node.target is op for graph in (model.body, model.head) for node in graph.nodes)
+def compiled():
+    with compiling() as models:
+        yield models
 
 
 @pytest.mark.parametrize("model_type", DENSE + MIXTURES)
@@ -77,7 +63,8 @@ def test_family(model_type, tmp_path, compiled):
     assert set(compiled[0].cache_layout.windows) == WINDOWS.get(model_type, {None})
     mixtures = sum(hasattr(module, "experts") or hasattr(module, "router") for module in model.modules())
     assert bool(mixtures) == (model_type in MIXTURES)
-    assert [(count(one, ops.paged_attention), count(one, ops.moe)) for one in compiled] == [(2, mixtures)] * 2
+    attention = ops.latent_attention if hasattr(model.config, "kv_lora_rank") else ops.paged_attention
+    assert [(count(one, attention), count(one, ops.moe)) for one in compiled] == [(2, mixtures)] * 2
 
 
 @pytest.mark.parametrize(("model_type", "changes"), VARIANTS.values(), ids=VARIANTS)

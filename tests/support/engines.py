@@ -32,6 +32,7 @@ def small_model(model_type, seed=0, **changes):
     config = tiny_config(model_type)
     fields = config.to_dict() | {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): 2}
     if kinds := fields.get("layer_types"):
+        fields |= {name: value[:2] for name, value in fields.items() if name.endswith("_layer_types") and value}
         fields["layer_types"] = [kinds[0], next((kind for kind in kinds if kind != kinds[0]), kinds[0])]
     torch.manual_seed(seed)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
