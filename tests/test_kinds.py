@@ -1,4 +1,4 @@
-"""One model of each kind of computation beyond plain attention, against transformers. They run on the default device."""
+"""One model of each kind of computation beyond plain attention, against transformers, on the default device."""
 
 import pytest
 
