@@ -24,9 +24,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
     return (part if width == x.shape[-1] else torch.cat((part, x[..., width:]), -1)).contiguous()
 
 
-def visible_keys(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
-    """Causal visibility. A window counts the query's own position."""
+def visible_keys(
+    query_positions: Tensor, key_positions: Tensor, window: int | None, chunk: int | None = None
+) -> Tensor:
+    """Causal visibility. A window counts the query's own position. Chunks start at the multiples of `chunk`."""
     visible = key_positions <= query_positions
+    visible = visible if chunk is None else visible & (key_positions >= query_positions // chunk * chunk)
     return visible if window is None else visible & (key_positions > query_positions - window)
 
 
@@ -73,25 +76,39 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     mask: Tensor | None = None,
+    chunk: int | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """Attention on (batch, tokens, heads, size) operands. Consecutive query heads share a key and value head.
 
     `sinks` has one extra softmax score per head. `mask` broadcasts against (batch, heads, queries, keys): a boolean
     one is true where a key is visible, and any other is added to the scores after the soft cap.
+
+    Causal attention may also keep within each `chunk` of positions, and lower each score by the distance to its key
+    times the head's entry in `slopes` (ALiBi).
     """
     visible, bias = (mask, None) if mask is not None and mask.dtype == torch.bool else (None, mask)
     if causal:
         queries, keys = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
-        earlier = visible_keys(queries[:, None], keys, window)
+        earlier = visible_keys(queries[:, None], keys, window, chunk)
         visible = earlier if visible is None else visible & earlier
+        if slopes is not None:
+            bias = slopes[:, None, None] * (keys - queries[:, None]) + (0 if bias is None else bias)
     out = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, softcap, sinks, visible, bias)
     return out.transpose(1, 2).contiguous()
 
 
 @define_op(lambda q, k, v, *_: attention_fake(q.transpose(1, 2), k, v))
 def head_major_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    chunk: int | None = None,
 ) -> Tensor:
     """Causal attention as an attention interface is called: heads before tokens going in, after them coming out."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return REFERENCES[attention](q, k, v, scale, True, window, softcap, sinks)
+    return REFERENCES[attention](q, k, v, scale, True, window, softcap, sinks, None, chunk)

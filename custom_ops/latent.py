@@ -26,11 +26,11 @@ def latent_attention(
 
     `k_cache` holds only `extra`, so that each latent is stored and read once.
     """
-    plan = plan_for(step, group, None, q.shape[2], v_cache.shape)
+    plan = plan_for(step, group, None, None, q.shape[2], v_cache.shape)
     write_slots(k_cache, plan.new_slots, extra[0])
     write_slots(v_cache, plan.new_slots, latent[0])
     queries, out = torch.cat((q, q_extra), -1)[0], q.new_zeros(q.shape[1:])
-    for tokens, slots, visible in plan.parts:
+    for tokens, slots, visible, *_ in plan.parts:
         values = read_slots(v_cache, slots)
         keys = torch.cat((values, read_slots(k_cache, slots)), -1)
         out[tokens] = attend(queries[tokens].transpose(1, 2), keys, values, scale, None, None, visible).transpose(1, 2)

@@ -21,6 +21,8 @@ class _Part(NamedTuple):
     tokens: Tensor  # (lines, queries)
     slots: Tensor  # (lines, KV heads, keys): indices into the cache as a list of heads' vectors
     visible: Tensor | None  # (lines, 1, queries, keys); None when all are
+    queries: Tensor  # (lines, 1, queries, 1) and
+    keys: Tensor  # (lines, 1, 1, keys): their positions
 
 
 class _Plan(NamedTuple):
@@ -55,13 +57,16 @@ def paged_attention(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     norm_eps: float = 0.0,
+    chunk: int | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """Append `k` and `v` to the cache, then attend causally. Operands are (1, tokens, heads, size).
 
     With `q_norm` and `k_norm`, each head is first RMS-normalised; with the (positions, width) tables, then
     rotated. `step` is a `Step`, and `group` picks its page table. Slots that no live token owns may hold anything.
+    A `chunk` comes with a `window` of the same size, by which its pages are given back.
     """
-    q, k, v, plan = q[0], k[0], v[0], plan_for(step, group, window, q.shape[2], k_cache.shape)
+    q, k, v, plan = q[0], k[0], v[0], plan_for(step, group, window, chunk, q.shape[2], k_cache.shape)
     if q_norm is not None:
         q, k = REFERENCES[rms_norm](q, q_norm, norm_eps), REFERENCES[rms_norm](k, k_norm, norm_eps)
     if cos_table is not None and sin_table is not None:
@@ -72,21 +77,23 @@ def paged_attention(
     write_slots(v_cache, plan.new_slots, v)
 
     out = q.new_zeros((*q.shape[:2], v.shape[-1]))
-    for tokens, slots, visible in plan.parts:
+    for tokens, slots, visible, query_positions, key_positions in plan.parts:
+        bias = None if slopes is None else slopes[:, None, None] * (key_positions - query_positions)
         keys, values = read_slots(k_cache, slots), read_slots(v_cache, slots)
-        out[tokens] = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible).transpose(1, 2)
+        result = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible, bias)
+        out[tokens] = result.transpose(1, 2)
     return out[None]
 
 
 def plan_for(step: Sequence[Tensor], *layer: Any) -> _Plan:
-    """Which slots a layer writes and reads. `layer` is its group, window, query heads and the shape of its keys."""
+    """Which slots a layer writes and reads. `layer` is its group, window, chunk, query heads and keys' shape."""
     plans = step.plans if isinstance(step, PlannedStep) else {}
     if layer not in plans:
         plans[layer] = _plan(Step(*step), *layer)
     return plans[layer]
 
 
-def _plan(step: Step, group: int, window: int | None, heads: int, cache_shape: torch.Size) -> _Plan:
+def _plan(step: Step, group: int, window: int | None, chunk: int | None, heads: int, cache_shape: torch.Size) -> _Plan:
     positions, rows, table, device = step.positions, step.rows, step.page_table[group], step.rows.device
     _, kv_heads, page_size, key_size = cache_shape
     head_starts = torch.arange(kv_heads, device=device)[:, None] * page_size
@@ -103,10 +110,9 @@ def _plan(step: Step, group: int, window: int | None, heads: int, cache_shape: t
             last = at[:, -1:]
             first = torch.zeros_like(last) if window is None else (at[:, :1] - window + 1).clamp(min=0)
             keys = first + torch.arange(int((last - first).max()) + 1, device=device)
-            visible = visible_keys(at[:, None, :, None], keys[:, None, None, :], window)
-            parts.append(
-                _Part(tokens, slots(rows[tokens[:, :1]], keys.minimum(last)), None if visible.all() else visible)
-            )
+            pairs = (at[:, None, :, None], keys[:, None, None, :])
+            visible, read = visible_keys(*pairs, window, chunk), slots(rows[tokens[:, :1]], keys.minimum(last))
+            parts.append(_Part(tokens, read, None if visible.all() else visible, *pairs))
     return _Plan(slots(rows[:, None], positions[:, None])[:, :, 0], parts)
 
 

@@ -14,7 +14,6 @@ from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import (
     PERMUTE,
     RESHAPE,
-    args_of,
     arguments,
     aten,
     is_op,
@@ -31,15 +30,16 @@ from autodeploy.transforms.pattern import ANY, Pattern, capture, is_float_cast, 
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, Miss, require, rewrite
 from autodeploy.transforms.scores import Scores, path_to_product, scaling
+from autodeploy.transforms.slopes import slopes_of
 
 _MOVES = (PERMUTE, RESHAPE, aten.expand, aten.repeat, aten.repeat_interleave.self_int)
 _UNFIT = "its products do not pair queries with keys and weights with values"
 
 
 def _from_interface(match: Match) -> Node:
-    *operands, scale, window, softcap, sinks = args_of(match.root)
+    *operands, scale, window, softcap, sinks, chunk = arguments(match.root).values()
     q, k, v = (match.emit.permute(x, SWAP) for x in operands)
-    return match.emit(ops.attention, q, k, v, scale, True, window, softcap, sinks)
+    return match.emit(ops.attention, q, k, v, scale, True, window, softcap, sinks, None, chunk)
 
 
 def _bare(match: Match, x: Node) -> tuple[Node, float]:
@@ -81,6 +81,11 @@ def _emit_attention(
     for target, gain, stage in scores.gains:
         q = emit.cast(emit(target, q, emit.permute(fold(gain, stage), SWAP)), dtype)
     options = causality.options([term for term, _ in scores.terms], axes, q, k)
+    for ramp, stage in scores.terms if options is None else ():
+        others = causality.options([term for term, _ in scores.terms if term is not ramp], axes, q, k)
+        if others and others["causal"] and (slopes := slopes_of(emit, ramp, stage, axes, q)):
+            options = others | {"slopes": slopes}
+            break
     if options is None:
         terms = [term._replace(tensor=term.tensor and fold(term.tensor, stage)) for term, stage in scores.terms]
         mask, q = emit_mask(emit, terms, q)
@@ -197,7 +202,8 @@ def _from_products(match: Match, causality: Causality) -> Node | None:
 def match_attention(gm: GraphModule) -> Report:
     """Replace each attention by `attention`, with tokens before heads.
 
-    A mask that is causal or a sliding window at every length becomes `causal` and `window`; any other stays `mask`.
+    A mask that is causal or a sliding window at every length becomes `causal` and `window`, and a bias in
+    proportion to the distance becomes `slopes`. Any other stays `mask`.
     """
     causality = Causality()
 

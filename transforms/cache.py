@@ -30,6 +30,12 @@ def _state_size(node: Node) -> int:
     return -(-math.prod(sizes) // STATE_LINE) * STATE_LINE
 
 
+def _stored(attention: Node) -> tuple[object, ...]:
+    """Layers that attend to the same keys and values share one cache, to which each appends the same."""
+    args = arguments(attention)
+    return args["k"], args["v"], args["window"], latent_operands(attention) is None
+
+
 def _layer_cache(attention: Node) -> ops.LayerCache:
     args, latents = arguments(attention), latent_operands(attention)
     _, _, heads, key_size = shape(latents[3] if latents else args["k"])
@@ -52,7 +58,9 @@ def insert_cache(gm: GraphModule) -> Report:
     The graph gains the inputs `step` and `caches`, and `gm.meta["cache_layout"]` describes the caches.
     """
     attentions, recurrences = calls(gm, ops.attention), calls(gm, *_WITH_STATE)
-    layout = gm.meta["cache_layout"] = _layout(attentions, recurrences)
+    owners = {_stored(node): node for node in attentions}
+    layout = gm.meta["cache_layout"] = _layout(list(owners.values()), recurrences)
+    indices = {node: list(owners).index(_stored(node)) for node in attentions}
     with gm.graph.inserting_before(placeholders(gm.graph)[-1].next):
         step, stores = gm.graph.placeholder("step"), gm.graph.placeholder("caches")
 
@@ -64,10 +72,11 @@ def insert_cache(gm: GraphModule) -> Report:
             offset = sum(layout.states[: recurrences.index(node)])
             call = (_WITH_STATE[node.target], *arguments(node).values(), store(-1), step, offset)
         else:
-            index = attentions.index(node)
+            index = indices[node]
             cache = (store(2 * index), store(2 * index + 1), step, layout.places[index][0])
-            q, k, v, scale, _, window, softcap, sinks, _ = arguments(node).values()
+            q, k, v, scale, _, window, softcap, sinks, _, chunk, slopes = arguments(node).values()
             call = (ops.paged_attention, q, k, v, *cache, scale, window, softcap, sinks)
+            call += (None, None, False, None, None, 0.0, chunk, slopes) if chunk or slopes else ()
             call = (ops.latent_attention, *latents, *cache, scale) if (latents := latent_operands(node)) else call
         substitute(node, cached := emit.with_value(val(node), *call))
         report.matches.append(record_match(cached, before, emit.made))

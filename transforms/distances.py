@@ -109,7 +109,8 @@ class Profiles:
             return None if start is None or step is None else Profile(start + step * self.distances, -1)
         if is_pointwise(node) or is_op(node, *_ELEMENTWISE):
             return self._pointwise(node)
-        if not is_op(node, *_COPIES, RESHAPE, PERMUTE, SLICE, aten.select, aten.index, aten.tril, aten.triu):
+        copies = is_op(node, *_COPIES) or (is_op(node, aten.repeat) and _broadcasts(node))
+        if not copies and not is_op(node, RESHAPE, PERMUTE, SLICE, aten.select, aten.index, aten.tril, aten.triu):
             return None
         if (x := self.of(source(node))) is None:
             return None
@@ -119,7 +120,7 @@ class Profiles:
                 return None
             kept = self.distances >= -diagonal if is_op(node, aten.tril) else self.distances <= -diagonal
             return Profile(torch.where(kept, table, torch.zeros_like(table)), -2, -1)
-        if x.is_uniform or is_op(node, *_COPIES):
+        if x.is_uniform or copies:
             return x
         moves = _moved_axes(node)
         return Profile(x.table, *(moves[axis] for axis in x[1:])) if moves.keys() >= set(x[1:]) else None
@@ -149,6 +150,11 @@ class Profiles:
         values: dict[Node, Any] = {**sizes, **tables}
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         return Profile(node.target(*args, **kwargs), *axes)  # type: ignore[operator]
+
+
+def _broadcasts(node: Node) -> bool:
+    """Whether only axes of size 1 have grown."""
+    return all(old in (1, new) for old, new in zip(shape(source(node))[::-1], shape(node)[::-1], strict=False))
 
 
 def _moved_axes(node: Node) -> dict[int | None, int | None]:

@@ -196,10 +196,24 @@ class Builder:
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         fake_args, fake_kwargs = map_arg((args, kwargs), val)
-        fake_mode = next(val(node).fake_mode for node in self.before.graph.nodes if is_tensor(node))
-        with fake_mode, enable_python_dispatcher(), torch.no_grad():  # C++ composites cannot take symbolic sizes
+        with self._fake_mode, enable_python_dispatcher(), torch.no_grad():  # C++ composites cannot take symbolic sizes
             value = target(*fake_args, **fake_kwargs)
         return self.with_value(value, target, *args, **kwargs)
+
+    @property
+    def _fake_mode(self) -> Any:
+        return next(val(node).fake_mode for node in self.before.graph.nodes if is_tensor(node))
+
+    def constant(self, tensor: torch.Tensor) -> Node:
+        """Insert a tensor that the pass has computed."""
+        gm: Any = self.before.graph.owning_module
+        name = next(name for index in itertools.count() if not hasattr(gm, name := f"constant_{index}"))
+        gm.register_buffer(name, tensor.to(val(self.before).device))
+        with gm.graph.inserting_before(self.before):
+            node = gm.graph.get_attr(name)
+        node.meta["val"] = self._fake_mode.from_tensor(getattr(gm, name), static_shapes=True)
+        self.made.append(node)
+        return node
 
     def with_value(self, value: Any, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Insert a call whose fake result is already known."""

@@ -18,10 +18,10 @@ _ABSORBING = -1e30  # adding any real score to a number this low leaves it as it
 
 
 class Term(NamedTuple):
-    """One edit of the scores. `add` adds `number * tensor`; `floor` raises them to `number`; the others put `number`
-    where the boolean `tensor` is true (`hide`) or false (`keep`)."""
+    """One edit of the scores. `add` adds `number * tensor`; `times` multiplies them by `tensor`; `floor` raises them to
+    `number`; the others put `number` where the boolean `tensor` is true (`hide`) or false (`keep`)."""
 
-    kind: Literal["add", "hide", "keep", "floor"]
+    kind: Literal["add", "times", "hide", "keep", "floor"]
     tensor: Any
     number: float
 
@@ -32,6 +32,8 @@ def _apply(call: Callable[..., Any], scores: Any, lowest: float, terms: Sequence
         number = number if number >= lowest else -math.inf
         if kind == "add":
             scores = call(aten.add.Tensor, scores, tensor, alpha=number)
+        elif kind == "times":
+            scores = call(aten.mul.Tensor, scores, tensor)
         elif kind == "hide":
             scores = call(aten.where.ScalarSelf, tensor, number, scores)
         elif kind == "keep":
@@ -74,6 +76,9 @@ class Causality:
         zeros = torch.zeros(2 * reach + 1, dtype=torch.float64)
         bias = _apply(lambda op, *args, **kwargs: op(*args, **kwargs), zeros, -math.inf, tabulated)[1:-1]
         visible = bias == 0
+        for gain in (term.tensor.expand_as(zeros)[1:-1] for term in tabulated if term.kind == "times"):
+            if not (gain == visible).all():
+                return None
         if visible.all():
             return {"causal": False}
         seen = int(visible.sum())
@@ -84,6 +89,7 @@ class Causality:
 
 def emit_mask(emit: Builder, terms: Sequence[Term], q: Node) -> tuple[Node, Node]:
     """The op's `mask` for `terms`, whose tensors have four axes, and the queries to use with it."""
+    require(all(term.kind != "times" for term in terms), "it scales each key's score")
     (kind, tensor, number), alone = terms[0], len(terms) == 1
     if alone and kind == "add" and number == 1 and val(tensor).is_floating_point():
         return tensor, q

@@ -75,6 +75,38 @@ def evaluate(output: Node, given: Mapping[Node, Any], *, rounding: bool = False)
     return values[output]
 
 
+@torch.no_grad()
+def evaluate_at(output: Node, length: int, given: Mapping[Node, Any], *, rounding: bool = True) -> Any:
+    """The value of `output` for `length` tokens, in a graph with one dynamic size.
+
+    Raises `KeyError` if it reads the values of an input that is not in `given`. Without `rounding`, whatever depends on
+    the length is in double precision.
+    """
+    values = dict(given)
+
+    def concrete(size: Any) -> int:
+        expression = size if isinstance(size, int) else size.node.expr
+        return int(expression.subs(dict.fromkeys(expression.free_symbols, length))) if expression is not size else size
+
+    def is_known(node: Node) -> bool:
+        if node not in values and isinstance(val(node), torch.SymInt) and example_size(val(node)) is not None:
+            values[node] = concrete(val(node))
+        elif node not in values and (filled := fill_value(node)) is not None:
+            values[node] = torch.full(list(map(concrete, val(node).shape)), filled, dtype=val(node).dtype)
+        return node in values
+
+    for node in ancestors([output], lambda node: not is_known(node)):
+        if node.op == "placeholder":
+            raise KeyError(node)
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        owner: Any = node.graph.owning_module
+        values[node] = attribute(owner, node) if node.op == "get_attr" else node.target(*args, **kwargs)  # type: ignore[operator]
+        if not rounding and is_tensor(node) and val(node).is_floating_point():
+            exact = values[source(node)] if is_op(node, CAST) and not is_static(node) else values[node]
+            values[node] = exact.double()
+    return values[output]
+
+
 def same(a: torch.Tensor, b: torch.Tensor, tolerance: float = 1e-9) -> bool:
     return a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=tolerance, atol=tolerance)
 

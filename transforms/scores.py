@@ -81,6 +81,9 @@ class Scores:
         other: Any = next((arg for arg in node.args[:2] if arg is not x), None)
         if is_op(node, aten.tanh) and self.softcap is None and not self.gains:
             self.softcap = abs(self.scale)
+        elif is_tensor(other) and is_op(node, aten.mul) and _size(other, key_axis) != 1:
+            require(self.softcap is None and not self.gains, "it scales each key's score")
+            self.terms.insert(0, (Term("times", other, 1.0), node))
         elif is_tensor(other) and (is_op(node, aten.mul) or (is_op(node, aten.div.Tensor) and source(node) is x)):
             require(_size(other, key_axis) == 1, "it scales each key's score")
             self.gains.append((node.target, other, node))

@@ -20,6 +20,7 @@ from autodeploy.transforms.graph import (
     RESHAPE,
     arguments,
     aten,
+    calls,
     dynamic_axes,
     is_op,
     is_pointwise,
@@ -74,6 +75,9 @@ def prove_tokenwise(gm: GraphModule) -> Report:
 
 def token_places(gm: GraphModule) -> dict[Node, Place]:
     """Where the tokens are in each value that has them. The graph's tensor inputs are (1, tokens)."""
+    for node in calls(gm, ops.attention):  # before its mask, whose ops would say less
+        if not arguments(node)["causal"] or arguments(node)["mask"] is not None:
+            raise _refusal(node, "is not plain causal or sliding-window attention")
     inputs = [node for node in placeholders(gm.graph) if is_tensor(node)]
     tokens = shape(inputs[0])[1]
     places = dict.fromkeys(inputs, Place(1))
@@ -85,11 +89,15 @@ def token_places(gm: GraphModule) -> dict[Node, Place]:
             if not is_static(node) and (place := _place(node, places, tokens)):
                 places[node] = place
         except Miss as miss:
-            raise UnsupportedModelError(
-                f"Cannot compile this model: `{op_name(node)}` in {module_of(node) or 'its forward'} {miss}. "
-                "Requests share one batch, so its output would depend on other requests or on how a prompt is split."
-            ) from None
+            raise _refusal(node, str(miss)) from None
     return places
+
+
+def _refusal(node: Node, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"Cannot compile this model: `{op_name(node)}` in {module_of(node) or 'its forward'} {reason}. "
+        "Requests share one batch, so its output would depend on other requests or on how a prompt is split."
+    )
 
 
 def _place(node: Node, places: dict[Node, Place], tokens: Any) -> Place | None:
@@ -137,7 +145,6 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
         return listed
 
     if is_op(node, ops.attention):
-        require(args["causal"] and args["mask"] is None, "is not plain causal or sliding-window attention")
         require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not attend along the tokens")
     elif is_op(node, ops.causal_conv, ops.recurrence):
         require(not any(x is args.get(name) for name in ("weight", "bias", "rates")), "mixes tokens")

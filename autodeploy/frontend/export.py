@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 
 from autodeploy import custom_ops as ops
@@ -21,9 +21,23 @@ from autodeploy.frontend import interfaces, key_mapping
 from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
+from autodeploy.frontend.masks import resolve_masks
 from autodeploy.frontend.single_token import require_same_code_for_one_token
 from autodeploy.frontend.skeleton import build_skeleton, describe, quiet_transformers
-from autodeploy.transforms.graph import arguments, aten, attribute, calls, placeholders, val
+from autodeploy.transforms.graph import (
+    ancestors,
+    args_of,
+    arguments,
+    aten,
+    attribute,
+    calls,
+    is_static,
+    is_tensor,
+    numel,
+    placeholders,
+    val,
+)
+from autodeploy.transforms.probe import evaluate_at
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import load_weights
 from autodeploy.weights.recipes import Recipe
@@ -101,10 +115,26 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
 
 
 def _position_rows(gm: GraphModule) -> int:
-    """The size of the smallest table that is looked up by position."""
-    positions = placeholders(gm.graph)[1]
-    tables = (arguments(node)["weight"] for node in calls(gm, aten.embedding) if node.args[1] is positions)
-    return min((len(val(table)) for table in tables), default=sys.maxsize)
+    """The most positions that fit in every table that is looked up by position, perhaps after an offset."""
+    ids, positions = placeholders(gm.graph)
+    line, rows = torch.arange(_EXAMPLE_TOKENS), sys.maxsize
+    for node in calls(gm, aten.embedding, aten.index_select, aten.index):
+        table, args = args_of(node)[0], arguments(node)
+        index = args.get("indices", args.get("index"))
+        index = index[0] if isinstance(index, list) and len(index) == 1 else index
+        if not is_static(table) or not is_tensor(index) or numel(index) != numel(ids):
+            continue
+        if any(is_tensor(x) and val(x).is_floating_point() for x in ancestors([index], _is_no_size)):
+            continue
+        for token in (3, 4):  # one of them is no padding, which some models do not count
+            given = {ids: torch.full((1, _EXAMPLE_TOKENS), token), positions: line[None]}
+            if len(offsets := (evaluate_at(index, _EXAMPLE_TOKENS, given).flatten() - line).unique()) == 1:
+                rows = min(rows, val(table).shape[args.get("dim", 0)] - int(offsets))
+    return rows
+
+
+def _is_no_size(node: Node) -> bool:
+    return not isinstance(val(node), torch.SymInt)
 
 
 class _Logits(nn.Module):
@@ -139,7 +169,7 @@ def _trace(model: Any, length: int) -> GraphModule:
     wrapper = _Logits(model)
     example = (torch.full((1, _EXAMPLE_TOKENS), 3), torch.arange(_EXAMPLE_TOKENS)[None])
     dynamic = {1: torch.export.Dim.DYNAMIC}
-    with interfaces.tracing(model) as masks, torch.no_grad():
+    with interfaces.tracing(model), torch.no_grad():
         try:
             wrapper.passes_positions = _counts_from_zero(wrapper, *example)
             with _quiet_export():
@@ -150,12 +180,7 @@ def _trace(model: Any, length: int) -> GraphModule:
         except Exception as error:
             raise UnsupportedModelError(f"Cannot export this model: {_culprit(error)}.") from error
 
-    windows: dict[int, int | None] = {}
-    for node in calls(gm, ops.head_major_attention):
-        index = arguments(node)["window"]
-        if index not in windows:
-            windows[index] = interfaces.window_of(masks[index][1], length)
-        node.update_arg(4, windows[index])
+    resolve_masks(gm, length)
     interfaces.require_weights_unread(gm)
     _require_every_length(gm, length)
     gm.recompile()

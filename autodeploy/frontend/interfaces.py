@@ -1,11 +1,10 @@
 """Our functions for transformers' attention, mask and experts interfaces. They put our ops into the traced graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -14,21 +13,19 @@ from transformers.masking_utils import eager_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from autodeploy import custom_ops as ops
-from autodeploy.custom_ops.attention import visible_keys
-from autodeploy.errors import UnsupportedModelError, first_line
+from autodeploy.errors import UnsupportedModelError
 from autodeploy.frontend.edits import files_of, is_foreign
+from autodeploy.frontend.masks import trace_predicate
 from autodeploy.frontend.scans import standing_in
 from autodeploy.transforms.graph import ancestors, aten, is_op, module_of, writes
 
 NAME = "autodeploy"
-Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _NO_WEIGHTS = -12_345
 _BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that eager attention is handed and does not read
 
 
 class _Mask(NamedTuple):
     tensor: Tensor
-    predicate: Predicate
     version: int
     """It rises when the tensor is written in place."""
 
@@ -37,8 +34,8 @@ _masks: ContextVar[list[_Mask]] = ContextVar("masks")
 
 
 @contextmanager
-def tracing(model: Any) -> Iterator[list[_Mask]]:
-    """Switch `model` to our functions. Until `window_of` is applied, each op's window is an index into the list.
+def tracing(model: Any) -> Iterator[None]:
+    """Switch `model` to our functions. Until `resolve_masks` is applied, each op's window is the number of its mask.
 
     A function of the user's own may compute anything, so it stays, and is left to the passes.
     """
@@ -59,7 +56,7 @@ def tracing(model: Any) -> Iterator[list[_Mask]]:
     token = _masks.set([])
     try:
         with standing_in(files):
-            yield _masks.get()
+            yield
     finally:
         _masks.reset(token)
 
@@ -69,9 +66,10 @@ def _refuse(module: Any, reason: str) -> UnsupportedModelError:
 
 
 def _mask(**kwargs: Any) -> Tensor:
-    """The real mask, for code that reads it. Attention looks its predicate up, and then the mask is dead code."""
+    """The real mask, for code that reads it. Attention needs only its predicate, and then the mask is dead code."""
     mask = eager_mask(**kwargs | {"allow_is_bidirectional_skip": False})
-    _masks.get().append(_Mask(mask, kwargs["mask_function"], mask._version))
+    trace_predicate(kwargs["mask_function"], len(_masks.get()))
+    _masks.get().append(_Mask(mask, mask._version))
     return mask
 
 
@@ -107,31 +105,6 @@ def require_weights_unread(gm: GraphModule) -> None:
             raise UnsupportedModelError(
                 f"Cannot compile this model: it reads the attention weights of {module_of(node)}."
             )
-
-
-def window_of(predicate: Predicate, length: int) -> int | None:
-    """The window of a causal mask over `length` tokens, or None for full attention. Any other mask is refused."""
-    keys, zero = torch.arange(length), torch.zeros((), dtype=torch.long)
-    spread = torch.linspace(0, length - 1, 13).long()
-    queries = (
-        torch.cat((spread, 2 ** torch.arange(length.bit_length()), torch.arange(4))).clamp(max=length - 1).unique()
-    )
-    try:
-        visible = predicate(zero, zero, queries[:, None], keys[None, :]).expand(len(queries), length)
-        seen_by_last = int(visible[-1].sum())
-        window = None if seen_by_last == length else seen_by_last
-        matches = torch.equal(visible, visible_keys(queries[:, None], keys, window))
-    except Exception as error:  # such as a predicate that reads tensors of the traced batch
-        raise UnsupportedModelError(
-            "Cannot compile this model: its attention mask depends on more than the positions of query and key "
-            f"({first_line(error)}). Only causal and sliding-window masks are supported."
-        ) from None
-    if not matches or window == 0:
-        kind = "lets tokens see later ones, so it is not a causal language model" if visible[0, 1:].any() else ""
-        raise UnsupportedModelError(
-            f"Cannot compile this model: its attention mask {kind or 'is neither causal nor a sliding window'}."
-        )
-    return window
 
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

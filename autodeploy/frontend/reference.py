@@ -7,10 +7,9 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
 
 from autodeploy.frontend.info import ModelSource
-from autodeploy.frontend.skeleton import load_config, quiet_transformers
+from autodeploy.frontend.skeleton import load_config, model_class, quiet_transformers
 
 _MEMORY_SHARE = 0.7
 
@@ -32,9 +31,10 @@ def reference_logprobs(
         torch.cuda.empty_cache()
         memory = {device.index: int(torch.cuda.mem_get_info(device)[0] * _MEMORY_SHARE), **memory}
     with quiet_transformers(), tempfile.TemporaryDirectory() as offload_folder, torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        config = load_config(source)
+        model = model_class(config, source.trust_remote_code).from_pretrained(
             source.folder,
-            config=load_config(source),
+            config=config,
             dtype=source.dtype,
             trust_remote_code=source.trust_remote_code,
             attn_implementation="eager",

@@ -1,6 +1,7 @@
 """Builds the model from its own source, with stand-ins that take no memory in place of its parameters."""
 
 import copy
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,7 +83,18 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _require_causal_lm(config: Any, class_names: list[str], custom_code: bool) -> None:
+def model_class(config: Any, trust_remote_code: bool) -> Any:
+    """What builds the model, or None. A multimodal model is built whole, and only what text reaches is then loaded."""
+    custom_code = trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if custom_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    stated = (getattr(transformers, name, None) for name in config.architectures or () if name.endswith("ForCausalLM"))
+    return next((kind for kind in stated if kind is not None and kind.config_class is type(config)), None)
+
+
+def _require_causal_lm(config: Any, class_names: list[str], known: bool) -> None:
     if quantisation := getattr(config, "quantization_config", None):
         method = (quantisation if isinstance(quantisation, dict) else quantisation.to_dict()).get("quant_method")
         raise UnsupportedModelError(
@@ -90,7 +102,6 @@ def _require_causal_lm(config: Any, class_names: list[str], custom_code: bool) -
         )
     classes = [getattr(transformers, name, None) for name in class_names]
     generates = not classes or any(kind is None or kind.can_generate() for kind in classes)
-    known = custom_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder or not generates or not known:
         name = class_names[0] if class_names else config.model_type
         raise UnsupportedModelError(
@@ -117,20 +128,24 @@ def build_skeleton(source: ModelSource, checkpoint: Checkpoint) -> Any:
 
 def _from_config(source: ModelSource, checkpoint: Checkpoint) -> Any:
     config = load_config(source)
-    custom_code = source.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    _require_causal_lm(config, config.architectures or [], custom_code)
+    kind = model_class(config, source.trust_remote_code)
+    _require_causal_lm(config, config.architectures or [], known=kind is not None)
+    is_auto = hasattr(kind, "from_config")
+    build = (
+        functools.partial(kind.from_config, trust_remote_code=source.trust_remote_code)
+        if is_auto
+        else kind._from_config
+    )
     dtype = source.dtype or _checkpoint_dtype(config, checkpoint)
     try:
         with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, attn_implementation="eager", trust_remote_code=source.trust_remote_code
-            )
+            model = build(config, dtype=dtype, attn_implementation="eager")
     except Exception as error:
         raise ModelLoadError(f"transformers cannot build this model from its config: {first_line(error)}") from error
     kept_wide = model._get_dtype_plan(dtype)
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            wide = (kind for glob, kind in kept_wide.items() if re.search(glob.replace("*", ".*"), f"{path}.{name}"))
+            wide = (own for glob, own in kept_wide.items() if re.search(glob.replace("*", ".*"), f"{path}.{name}"))
             setattr(module, name, _stand_in(parameter.shape, next(wide, parameter.dtype)))
     return model.eval()
 
@@ -142,7 +157,7 @@ def _hollow_copy(source: ModelSource) -> Any:
         raise OptionError(f"model must be an id, a folder or a transformers model, not {type(model).__name__}.")
     if source.model_kwargs:
         raise OptionError("model_kwargs cannot change a model that is already built. Give its id or folder instead.")
-    _require_causal_lm(model.config, [type(model).__name__], custom_code=True)
+    _require_causal_lm(model.config, [type(model).__name__], known=True)
     if not source.random_weights and any(parameter.is_meta for parameter in model.parameters()):
         raise ModelLoadError("This model has weights that are offloaded or not loaded. Give its id or folder instead.")
     own, dtype = model.dtype, source.dtype or model.dtype
@@ -174,7 +189,9 @@ def describe(model: Any, source: ModelSource) -> ModelInfo:
     eos = [token for ids in stated if ids is not None for token in (ids if isinstance(ids, list | tuple) else [ids])]
     if not all(isinstance(token, int) for token in eos):
         raise ModelLoadError(f"The model's eos_token_id must be token ids, not {eos!r:.60}. Correct its config.")
-    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+    lengths = (
+        getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    )
     return ModelInfo(
         vocab_size=len(embedding),
         context_length=next((length for length in lengths if isinstance(length, int) and length > 0), None),

@@ -22,6 +22,7 @@ def decode(
     values: tl.tensor,
     table: tl.tensor,
     sinks: tl.tensor,
+    slopes: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     q_norm: tl.tensor,
@@ -71,7 +72,7 @@ def decode(
     total = tl.where(split == 0, tl.full((BQ,), 1.0, tl.float32), 0.0)
     result = total[:, None] * value.to(tl.float32)
     top, total, result = attend(
-        query, top, total, result, keys, values, table, head, start, end, position + one, L, BT, True
+        query, top, total, result, keys, values, table, head, start, end, position + one, slopes, heads, L, BT, True
     )
 
     out += token * (L.kv_heads * L.group * L.value_size)

@@ -33,6 +33,20 @@ class Layout(NamedTuple):
     """0: none."""
     softcap: float
     """0: none."""
+    chunked: bool = False
+    """Whether the window starts at a multiple of its size."""
+
+
+@triton.jit
+def first_key(positions: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The earliest position that a query sees."""
+    if CHUNKED:
+        first = positions // WINDOW * WINDOW
+    elif WINDOW > 0:
+        first = tl.maximum(positions - (WINDOW - 1), 0)
+    else:
+        first = positions * 0
+    return first
 
 
 @triton.jit
@@ -108,13 +122,15 @@ def attend(
     start: tl.tensor,
     end: tl.tensor,
     latest: tl.tensor,
+    slopes: tl.tensor,
+    heads: tl.tensor,
     L: tl.constexpr,
     BT: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     """Fold the keys at positions `start` to `end` into a running softmax. No slot outside them is read.
 
-    Unless `MASKED`, they are whole blocks that every query sees. Otherwise each query is at its position `latest`.
+    Unless `MASKED`, they are whole blocks that every query sees. Each query is at its position `latest`, in its head.
     """
     d, e = tl.arange(0, L.key_block)[None, :], tl.arange(0, L.value_block)[None, :]
     for first in range(start, end, BT):
@@ -123,12 +139,14 @@ def attend(
         k, v = slots(keys, values, tl.load(table + held // L.page_size)[:, None], head, held[:, None], L)
         k = tl.load(k + d) if L.key_size == L.key_block else tl.load(k + d, d < L.key_size, 0.0)
         scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), L.scale * LOG2_E
-        if L.softcap > 0 or L.scale <= 0:
+        if L.softcap > 0 or L.scale <= 0 or slopes is not None:
             scores, factor = to_exponent(scores, L), 1.0
+        if slopes is not None:
+            scores += tl.load(slopes + heads)[:, None] * LOG2_E * (t[None, :] - latest)
         if MASKED:
             visible = t[None, :] <= tl.minimum(latest, end - 1)
             if L.window > 0:
-                visible &= t[None, :] > latest - L.window
+                visible &= t[None, :] >= first_key(latest, L.window, L.chunked)
             scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.step import Step
 from autodeploy.custom_ops.triton.common import wait_for_inputs
+from autodeploy.custom_ops.triton.flash import first_key
 from autodeploy.custom_ops.triton.launcher import Launcher, cdiv
 
 MAX_CUT_SEQUENCES = tl.constexpr(256)
@@ -28,15 +29,16 @@ class Cut(NamedTuple):
     group: int
     page_size: int
     window: int
+    chunked: bool
     block_keys: int
     wanted: int
     """The pieces that fill the GPU."""
 
 
 @triton.jit
-def _visible(positions: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def _visible(positions: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
     """How many cached keys a new token sees."""
-    return tl.minimum(positions, WINDOW - 1) if WINDOW > 0 else positions
+    return positions - first_key(positions, WINDOW, CHUNKED)
 
 
 @triton.jit(do_not_specialize=["table_width", "room", "wanted"], do_not_specialize_on_alignment=["table"])
@@ -51,6 +53,7 @@ def _cut(
     wanted: int,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     BT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -58,7 +61,7 @@ def _cut(
     token, split, splits = index, tl.zeros_like(index), tl.zeros_like(index) + 1
     if count <= MAX_CUT_SEQUENCES:
         each = tl.arange(0, MAX_CUT_SEQUENCES)
-        lengths = _visible(tl.load(positions + each, each < count, 0), WINDOW)
+        lengths = _visible(tl.load(positions + each, each < count, 0), WINDOW, CHUNKED)
         total = tl.sum(lengths)
         # Long pieces cost less to start and to combine, but would run alone at the end: the last ones are short.
         later = total - tl.cumsum(lengths, 0) + lengths // 2
@@ -72,8 +75,8 @@ def _cut(
     real = token < count
     position, row = tl.load(positions + token, real, 0).to(tl.int32), tl.load(rows + token, real, 0)
     page = tl.load(table + row * table_width + position // PAGE)
-    span = tl.cdiv(_visible(position, WINDOW), splits * BT) * BT
-    start = position - _visible(position, WINDOW) + split * span
+    span = tl.cdiv(_visible(position, WINDOW, CHUNKED), splits * BT) * BT
+    start = position - _visible(position, WINDOW, CHUNKED) + split * span
     fields = (tl.where(real, token, -1), row, position, page, start, tl.minimum(start + span, position), split, splits)
     wait_for_inputs(PDL)
     for field in tl.static_range(FIELDS):
@@ -87,6 +90,6 @@ def cut_contexts(launch: Launcher, step: Step, cut: Cut) -> Tensor:
     room = max(few + min(max(cut.wanted, _EXTRA_PIECES * few), few * _MAX_PIECES.value), singles)
     pieces = table.new_empty((room, FIELDS.value), dtype=torch.int32)
     tensors = (pieces, table, step.positions, step.rows, step.counts)
-    sizes = {"PAGE": cut.page_size, "WINDOW": cut.window, "BT": cut.block_keys}
+    sizes = {"PAGE": cut.page_size, "WINDOW": cut.window, "CHUNKED": cut.chunked, "BT": cut.block_keys}
     launch(_cut, (cdiv(room, _BLOCK.value),), *tensors, table.shape[1], room, cut.wanted, **sizes)
     return pieces

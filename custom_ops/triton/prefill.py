@@ -5,7 +5,7 @@ import triton.language as tl
 
 from autodeploy.custom_ops.step import SCRATCH_ROW
 from autodeploy.custom_ops.triton.common import wait_for_inputs
-from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots, store_slots
+from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, first_key, load_heads, slots, store_slots
 
 _SCRATCH_ROW = tl.constexpr(SCRATCH_ROW)
 
@@ -77,6 +77,7 @@ def prefill(
     counts: tl.tensor,
     tiles: tl.tensor,
     sinks: tl.tensor,
+    slopes: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     q_norm: tl.tensor,
@@ -108,14 +109,14 @@ def prefill(
             top, total = tl.full((BQ,), NO_SCORE, tl.float32), tl.zeros((BQ,), tl.float32)
             result = tl.full((BQ, L.value_block), 0.0, tl.float32)
             if L.window > 0:
-                edge = tl.maximum(earliest - L.window + 1, 0)
+                edge = first_key(earliest, L.window, L.chunked)
             else:
                 edge = (earliest + 1) // BT * BT
                 top, total, result = attend(
-                    query, top, total, result, keys, values, pages, head, 0, edge, latest, L, BT, False
+                    query, top, total, result, keys, values, pages, head, 0, edge, latest, slopes, heads, L, BT, False
                 )
             top, total, result = attend(
-                query, top, total, result, keys, values, pages, head, edge, end, latest, L, BT, True
+                query, top, total, result, keys, values, pages, head, edge, end, latest, slopes, heads, L, BT, True
             )
 
             e = tl.arange(0, L.value_block)[None, :]

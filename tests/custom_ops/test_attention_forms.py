@@ -1,0 +1,26 @@
+"""Chunks and ALiBi."""
+
+import pytest
+import torch
+
+from autodeploy import custom_ops as ops
+from support.kernels import DEVICE, DTYPES, check_kernel, paged_case
+
+SLOPES = torch.tensor([0.5, 0.1, 0.01, 0.001], device=DEVICE)
+FORMS = {"chunks": (48, {"chunk": 48}), "slopes": (None, {"slopes": SLOPES})}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_kernels_equal_the_reference(form):
+    (window, options), sequences = FORMS[form], [(96, 1), (140, 1), (70, 40)]
+    check_kernel(ops.paged_attention, *paged_case(sequences, DTYPES[-1], window=window), **options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_reference_equals_attention_with_that_mask(form):
+    (window, options), at = FORMS[form], torch.arange(150, device=DEVICE)
+    q, k, v, *rest = paged_case([(0, 150)], torch.float32, window=window)
+    mask = at // 48 == at[:, None] // 48 if form == "chunks" else SLOPES[:, None, None] * at
+    expected = ops.attention(q, k, v, 0.25, mask=mask)
+    torch.testing.assert_close(ops.attention(q, k, v, 0.25, True, window, **options), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ops.paged_attention(q, k, v, *rest, **options), expected, atol=1e-4, rtol=0)
