@@ -1,5 +1,7 @@
 """What the recurrent kernels share: a step as runs of one sequence's tokens, and where a sequence's state lies."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -10,6 +12,36 @@ STATE_LINE = tl.constexpr(step.STATE_LINE)
 _TILE_TOKENS = tl.constexpr(step.TILE_TOKENS)
 MIXED_PROGRAMS = 64
 """For each part of the state, in a step with tiles. Further tiles and singles take another turn."""
+
+
+class Form(NamedTuple):
+    """What is fixed for a recurrence. Kernels take it as one compile-time constant."""
+
+    heads: int
+    group: int
+    """Heads for each query and key."""
+    key_size: int
+    key_block: int
+    value_size: int
+    decay_values: int
+    decay_keys: int
+    strength_values: int
+    """These three are the value or key size, or 1."""
+    delta: bool
+    unit_eps: float
+    """Negative: none."""
+    scale: float
+    page: int
+
+
+@triton.jit
+def queries_and_keys(
+    inputs: tl.tensor, strides: tl.tensor, token: tl.tensor, real: tl.tensor, head: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
+    d = tl.arange(0, F.key_block)[None, :]
+    where, real = head // F.group * F.key_size + d, real & (d < F.key_size)
+    q = tl.load(inputs[0] + token * strides[0] + where, real, 0.0)
+    return q, tl.load(inputs[1] + token * strides[1] + where, real, 0.0)
 
 
 @triton.jit
