@@ -10,6 +10,7 @@ from autodeploy.custom_ops.paged import paged_attention
 from autodeploy.custom_ops.recurrent import cached_conv, cached_recurrence, causal_conv, recurrence
 from autodeploy.custom_ops.registry import CACHED, REFERENCES
 from autodeploy.custom_ops.sampling import sample
+from autodeploy.custom_ops.sparse import paged_select_keys, select_keys
 from autodeploy.custom_ops.step import CacheLayout, LayerCache, Step
 
 __all__ = [
@@ -31,9 +32,11 @@ __all__ = [
     "latent_attention",
     "moe",
     "paged_attention",
+    "paged_select_keys",
     "recurrence",
     "rms_norm",
     "rope",
     "route",
     "sample",
+    "select_keys",
 ]

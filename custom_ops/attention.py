@@ -33,6 +33,12 @@ def visible_keys(
     return visible if window is None else visible & (key_positions > query_positions - window)
 
 
+def among(indices: Tensor, num_keys: int) -> Tensor:
+    """(batch, queries, count) positions, of which -1 is none, as a (batch, 1, queries, keys) mask."""
+    chosen = indices.new_zeros((*indices.shape[:2], num_keys + 1), dtype=torch.bool)
+    return chosen.scatter_(2, indices.long() + 1, True)[:, None, :, 1:]
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -78,6 +84,7 @@ def attention(
     mask: Tensor | None = None,
     chunk: int | None = None,
     slopes: Tensor | None = None,
+    indices: Tensor | None = None,
 ) -> Tensor:
     """Attention on (batch, tokens, heads, size) operands. Consecutive query heads share a key and value head.
 
@@ -85,13 +92,15 @@ def attention(
     one is true where a key is visible, and any other is added to the scores after the soft cap.
 
     Causal attention may also keep within each `chunk` of positions, and lower each score by the distance to its key
-    times the head's entry in `slopes` (ALiBi).
+    times the head's entry in `slopes` (ALiBi). With `indices` from `select_keys`, a query sees only those keys.
     """
     visible, bias = (mask, None) if mask is not None and mask.dtype == torch.bool else (None, mask)
     if causal:
         queries, keys = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
         earlier = visible_keys(queries[:, None], keys, window, chunk)
         visible = earlier if visible is None else visible & earlier
+        if indices is not None:
+            visible = visible & among(indices, len(keys))
         if slopes is not None:
             bias = slopes[:, None, None] * (keys - queries[:, None]) + (0 if bias is None else bias)
     out = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, softcap, sinks, visible, bias)
@@ -108,7 +117,8 @@ def head_major_attention(
     softcap: float | None,
     sinks: Tensor | None,
     chunk: int | None = None,
+    indices: Tensor | None = None,
 ) -> Tensor:
     """Causal attention as an attention interface is called: heads before tokens going in, after them coming out."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return REFERENCES[attention](q, k, v, scale, True, window, softcap, sinks, None, chunk)
+    return REFERENCES[attention](q, k, v, scale, True, window, softcap, sinks, None, chunk, None, indices)

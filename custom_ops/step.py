@@ -78,15 +78,20 @@ class CacheLayout:
         """Each group's window."""
         return list({group: layer.window for layer, (group, _) in zip(self.layers, self.places, strict=True)}.values())
 
-    @property
-    def _widths(self) -> tuple[int, int]:
-        return max(c.kv_heads * c.key_size for c in self.layers), max(c.kv_heads * c.value_size for c in self.layers)
+    @cached_property
+    def _widths(self) -> list[int]:
+        """A token's elements at each place of a page, as keys and then as values: the most that any group needs."""
+        widths = [0] * (2 * self.depth)
+        for layer, (_, place) in zip(self.layers, self.places, strict=True):
+            for index, size in ((place, layer.key_size), (self.depth + place, layer.value_size)):
+                widths[index] = max(widths[index], layer.kv_heads * size)
+        return widths
 
     def page_bytes(self, page_size: int) -> int:
         if not self.layers:
             return self.state_bytes
         unit = 4 * STATE_LINE if self.states else 1
-        return -(-self.depth * page_size * sum(self._widths) * self.dtype.itemsize // unit) * unit
+        return -(-page_size * self.token_bytes // unit) * unit
 
     @property
     def state_bytes(self) -> int:
@@ -96,7 +101,7 @@ class CacheLayout:
     @property
     def token_bytes(self) -> int:
         """In each group."""
-        return self.depth * sum(self._widths) * self.dtype.itemsize if self.layers else 0
+        return sum(self._widths) * self.dtype.itemsize
 
     def state_pages(self, page_size: int) -> int:
         return -(-self.state_bytes // self.page_bytes(page_size))
@@ -106,10 +111,10 @@ class CacheLayout:
 
         With recurrent state, a last (pages, elements) tensor is the same memory as float32.
         """
-        sizes = [page_size * width for width in self._widths for _ in range(self.depth)] if self.layers else []
+        sizes = [page_size * width for width in self._widths]
         if self.states:
             pool = [torch.empty(num_pages, self.page_bytes(page_size) // 4, dtype=torch.float32, device=device)]
-            slabs = list(pool[0].view(self.dtype)[:, : sum(sizes)].split(sizes, 1)) if sizes else []
+            slabs = list(pool[0].view(self.dtype)[:, : sum(sizes)].split(sizes, 1))
         else:
             pool, slabs = [], [torch.empty(num_pages, size, dtype=self.dtype, device=device) for size in sizes]
         return [

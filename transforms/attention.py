@@ -30,16 +30,18 @@ from autodeploy.transforms.pattern import ANY, Pattern, capture, is_float_cast, 
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, Miss, require, rewrite
 from autodeploy.transforms.scores import Scores, path_to_product, scaling
+from autodeploy.transforms.selection import selection_for
 from autodeploy.transforms.slopes import slopes_of
 
 _MOVES = (PERMUTE, RESHAPE, aten.expand, aten.repeat, aten.repeat_interleave.self_int)
 _UNFIT = "its products do not pair queries with keys and weights with values"
 
 
-def _from_interface(match: Match) -> Node:
-    *operands, scale, window, softcap, sinks, chunk = arguments(match.root).values()
+def _from_interface(match: Match, causality: Causality) -> Node:
+    *operands, scale, window, softcap, sinks, chunk, indices = arguments(match.root).values()
     q, k, v = (match.emit.permute(x, SWAP) for x in operands)
-    return match.emit(ops.attention, q, k, v, scale, True, window, softcap, sinks, None, chunk)
+    indices = indices and selection_for(match, indices, causality)
+    return match.emit(ops.attention, q, k, v, scale, True, window, softcap, sinks, None, chunk, None, indices)
 
 
 def _bare(match: Match, x: Node) -> tuple[Node, float]:
@@ -209,7 +211,7 @@ def match_attention(gm: GraphModule) -> Report:
 
     def replace(match: Match) -> Node | None:
         if is_op(match.root, ops.head_major_attention):
-            return _from_interface(match)
+            return _from_interface(match, causality)
         return (_from_products if "softmax" in match.captures else _from_builtin)(match, causality)
 
     report = rewrite(gm, op((ops.head_major_attention, aten.scaled_dot_product_attention), ...) | _by_hand(), replace)

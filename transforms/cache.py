@@ -12,7 +12,18 @@ from autodeploy.custom_ops.recurrent import conv_state_shape, recurrence_state_s
 from autodeploy.custom_ops.step import STATE_LINE
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.driver import graph_pass
-from autodeploy.transforms.graph import Builder, arguments, aten, calls, is_static, placeholders, shape, substitute, val
+from autodeploy.transforms.graph import (
+    Builder,
+    arguments,
+    aten,
+    calls,
+    is_static,
+    module_of,
+    placeholders,
+    shape,
+    substitute,
+    val,
+)
 from autodeploy.transforms.latents import latent_operands
 from autodeploy.transforms.pattern import Pattern, capture, op, reshapes
 from autodeploy.transforms.report import Report
@@ -33,11 +44,20 @@ def _state_size(node: Node) -> int:
 def _stored(attention: Node) -> tuple[object, ...]:
     """Layers that attend to the same keys and values share one cache, to which each appends the same."""
     args = arguments(attention)
+    if attention.target is ops.select_keys:
+        return (args["k"],)
     return args["k"], args["v"], args["window"], latent_operands(attention) is None
 
 
 def _layer_cache(attention: Node) -> ops.LayerCache:
-    args, latents = arguments(attention), latent_operands(attention)
+    args = arguments(attention)
+    if attention.target is ops.select_keys:
+        return ops.LayerCache(1, shape(args["k"])[3], 0, None)
+    latents = latent_operands(attention)
+    if args["indices"] is not None and not latents:
+        raise UnsupportedModelError(
+            f"Cannot compile this model: {module_of(attention)} chooses its keys, which is supported only for latents."
+        )
     _, _, heads, key_size = shape(latents[3] if latents else args["k"])
     return ops.LayerCache(heads, key_size, shape(args["v"])[3], args["window"])
 
@@ -45,7 +65,9 @@ def _layer_cache(attention: Node) -> ops.LayerCache:
 def _layout(attentions: list[Node], recurrences: list[Node]) -> ops.CacheLayout:
     if not attentions and not recurrences:
         raise UnsupportedModelError("Cannot compile this model: no attention was recognised in it.")
-    dtypes = {val(arguments(node)[name]).dtype for node in attentions for name in "qkv"} or {torch.float32}
+    dtypes = {
+        val(x).dtype for node in attentions for name, x in arguments(node).items() if name in ("q", "k", "v")
+    } or {torch.float32}
     if len(dtypes) > 1:
         raise UnsupportedModelError(f"Cannot compile this model: its attention mixes {sorted(map(str, dtypes))}.")
     return ops.CacheLayout(tuple(map(_layer_cache, attentions)), dtypes.pop(), tuple(map(_state_size, recurrences)))
@@ -57,7 +79,7 @@ def insert_cache(gm: GraphModule) -> Report:
 
     The graph gains the inputs `step` and `caches`, and `gm.meta["cache_layout"]` describes the caches.
     """
-    attentions, recurrences = calls(gm, ops.attention), calls(gm, *_WITH_STATE)
+    attentions, recurrences = calls(gm, ops.attention, ops.select_keys), calls(gm, *_WITH_STATE)
     owners = {_stored(node): node for node in attentions}
     layout = gm.meta["cache_layout"] = _layout(list(owners.values()), recurrences)
     indices = {node: list(owners).index(_stored(node)) for node in attentions}
@@ -71,13 +93,19 @@ def insert_cache(gm: GraphModule) -> Report:
         if node in recurrences:
             offset = sum(layout.states[: recurrences.index(node)])
             call = (_WITH_STATE[node.target], *arguments(node).values(), store(-1), step, offset)
+        elif node.target is ops.select_keys:
+            call = (ops.paged_select_keys, *node.args, store(2 * indices[node]), step, layout.places[indices[node]][0])
         else:
             index = indices[node]
             cache = (store(2 * index), store(2 * index + 1), step, layout.places[index][0])
-            q, k, v, scale, _, window, softcap, sinks, _, chunk, slopes = arguments(node).values()
+            q, k, v, scale, _, window, softcap, sinks, _, chunk, slopes, chosen = arguments(node).values()
             call = (ops.paged_attention, q, k, v, *cache, scale, window, softcap, sinks)
             call += (None, None, False, None, None, 0.0, chunk, slopes) if chunk or slopes else ()
-            call = (ops.latent_attention, *latents, *cache, scale) if (latents := latent_operands(node)) else call
+            call = (
+                (ops.latent_attention, *latents, *cache, scale, sinks, chosen)
+                if (latents := latent_operands(node))
+                else call
+            )
         substitute(node, cached := emit.with_value(val(node), *call))
         report.matches.append(record_match(cached, before, emit.made))
     return report

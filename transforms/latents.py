@@ -43,7 +43,7 @@ def _absorb(match: Match) -> Node | None:
     require(match["bias"] is None, "its keys and values have a bias")
     require(shape(args["q"])[2] == heads, "its heads share keys")
     require(size < heads * width, "its latent is no smaller than its keys and values")
-    require(_is_plain(match.root), "it has a window, a soft cap, sinks or a mask")
+    require(_is_plain(match.root), "it has a window, a soft cap, a bias or a mask")
 
     weights = emit.reshape(match["weight"], (heads, width, size))
     to_keys, to_values = (emit(SLICE, weights, 1, *match[name].args[2:]) for name in ("keys", "values"))
@@ -57,8 +57,8 @@ def _absorb(match: Match) -> Node | None:
 
 
 def _is_plain(attention: Node) -> bool:
-    causal, *extras = list(arguments(attention).values())[4:]
-    return causal and all(extra is None for extra in extras)
+    args = arguments(attention)
+    return args["causal"] and all(args[name] is None for name in ("window", "softcap", "mask", "slopes"))
 
 
 def latent_operands(attention: Node) -> list[Node] | None:

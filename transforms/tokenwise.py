@@ -78,6 +78,9 @@ def token_places(gm: GraphModule) -> dict[Node, Place]:
     for node in calls(gm, ops.attention):  # before its mask, whose ops would say less
         if not arguments(node)["causal"] or arguments(node)["mask"] is not None:
             raise _refusal(node, "is not plain causal or sliding-window attention")
+    for node in calls(gm, ops.head_major_attention):
+        if arguments(node)["indices"] is not None:
+            raise _refusal(node, "chooses its keys in a way that is not recognised")
     inputs = [node for node in placeholders(gm.graph) if is_tensor(node)]
     tokens = shape(inputs[0])[1]
     places = dict.fromkeys(inputs, Place(1))
@@ -144,7 +147,7 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
         require(axis not in listed, "mixes tokens")
         return listed
 
-    if is_op(node, ops.attention):
+    if is_op(node, ops.attention, ops.select_keys):
         require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not attend along the tokens")
     elif is_op(node, ops.causal_conv, ops.recurrence):
         require(not any(x is args.get(name) for name in ("weight", "bias", "rates")), "mixes tokens")

@@ -82,6 +82,7 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     for name, argument in kwargs.items():
@@ -95,7 +96,8 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     # Not None, which code that reads the weights only when there are any would pass over.
     weights = query.new_full((*query.shape[:3], key.shape[2]), _NO_WEIGHTS)
-    return ops.head_major_attention(query, key, value, scale, index, softcap and float(softcap), s_aux), weights
+    options = (scale, index, softcap and float(softcap), s_aux, None, indices)
+    return ops.head_major_attention(query, key, value, *options), weights
 
 
 def require_weights_unread(gm: GraphModule) -> None:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.attention import visible_keys
 from autodeploy.errors import UnsupportedModelError, first_line
-from autodeploy.transforms.graph import args_of, arguments, aten, calls, erase_unused, module_of, placeholders, source
+from autodeploy.transforms.graph import arguments, aten, calls, erase_unused, module_of, placeholders, source
 from autodeploy.transforms.probe import evaluate_at, fill_value
 
 _FIRST_MARK = -(2**40)
@@ -39,7 +39,7 @@ def resolve_masks(gm: GraphModule, length: int) -> None:
             predicate = functools.partial(_run, length, *(marked.get(mark) for mark in _marks(number)))
             kinds[number] = _classify(predicate, length, module_of(node))
         window, chunk = kinds[number]
-        node.args = (*args_of(node)[:4], window, *args_of(node)[5:7], *([chunk] if chunk else []))
+        node.args, node.kwargs = tuple((arguments(node) | {"window": window, "chunk": chunk}).values()), {}
     for mark, node in marked.items():
         if isinstance(mark, int) and 0 <= mark - _FIRST_MARK < 2**20:
             erase_unused(node)

@@ -7,7 +7,7 @@ import torch
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.step import STATE_LINE
-from autodeploy.custom_ops.triton import attention, conv, latent, linear, moe, recurrence, rowwise, sampling
+from autodeploy.custom_ops.triton import attention, conv, latent, linear, moe, recurrence, rowwise, sampling, sparse
 from autodeploy.custom_ops.triton.launcher import Launcher, Target
 
 __all__ = ["KERNELS", "Launcher", "Target", "unsupported"]
@@ -22,6 +22,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     ops.latent_attention: latent.latent_attention,
     ops.moe: moe.moe,
     ops.paged_attention: attention.paged_attention,
+    ops.paged_select_keys: sparse.paged_select_keys,
     ops.rms_norm: rowwise.rms_norm,
     ops.route: moe.route,
     ops.sample: sampling.sample,
@@ -43,6 +44,8 @@ def unsupported(op: Any, args: dict[str, Any], target: Target) -> str | None:
         return attention.unsupported(args["q"], args["k"], args["v"], target)
     if op is ops.latent_attention:
         return latent.unsupported(args["q"], args["q_extra"], target)
+    if op is ops.paged_select_keys and (first.shape[2] > sparse.MAX_HEADS or first.shape[3] > sparse.MAX_SIZE):
+        return f"keys can be chosen by at most {sparse.MAX_HEADS} heads of size {sparse.MAX_SIZE}"
     if op is ops.cached_conv and (taps := args["weight"].shape[1]) > conv.MAX_TAPS:
         return f"a convolution can span at most {conv.MAX_TAPS} tokens, not {taps}"
     if op is ops.cached_recurrence and first.shape[-1] > STATE_LINE:

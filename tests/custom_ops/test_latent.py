@@ -33,6 +33,21 @@ def test_the_kernels_equal_the_reference(sequences, padding, dtype):
     check(latent_case(sequences, dtype, padding=padding), dtype)
 
 
+def check_sparse(sequences, dtype, count, heads=3, size=16, **sizes):
+    """Small whole numbers make the scores exact, and many of them equal."""
+    q, k, _, cache, _, step = paged_case(sequences, dtype, heads, 1, size, padding=2)[:6]
+    args = [q.round(), k.round(), randn(1, q.shape[1], heads).round(), count, cache.round(), step, 0]
+    expected = ops.paged_select_keys(*widened(args))
+    got = KERNELS[ops.paged_select_keys](Launcher(TARGETS[0], DEVICE), *args)
+    assert torch.equal(got.sort().values, expected.sort().values)
+    check([*latent_case(sequences, dtype, heads, padding=2, **sizes), randn(heads, dtype=dtype), got], dtype)
+
+
+@pytest.mark.parametrize("sequences", [[(90, 1)], [(3, 1), (40, 1), (18, 4)]])
+def test_chosen_keys_and_sinks(sequences):
+    check_sparse(sequences, DTYPES[-1], 20)
+
+
 def test_the_reference_equals_attention_over_the_whole_sequence():
     q, q_extra, latent, extra, *_, scale = args = latent_case([(0, 150)], torch.float32)
     expected = ops.attention(torch.cat((q, q_extra), -1), torch.cat((latent, extra), -1), latent, scale)
@@ -50,3 +65,9 @@ def test_real_sizes(heads, size, extra_size):
     ragged = [(37 * index % 900, 1) for index in range(40)]
     for sequences in ([(9000, 1)], [(50, 1)] * 600, ragged, [(3000, 1), (0, 300), (500, 200)]):
         check(latent_case(sequences, torch.bfloat16, heads, size, extra_size, page_size=16, padding=3), torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_chosen_keys_at_real_sizes():
+    for sequences in ([(9000, 1)], [(5000, 1), (10, 1), (2000, 150)]):
+        check_sparse(sequences, torch.bfloat16, 2048, 64, 128, extra_size=64)

@@ -71,6 +71,11 @@ def state_and_latent_calls(dtype, thorough):
     for heads in (16, 128) if thorough and dtype != torch.float32 else (16,):
         operands = (empty(heads, 512), empty(heads, 64), empty(1, 512), empty(1, 64))
         yield ops.latent_attention, (*operands, *caches, step_of(4), 0, 0.1)
+    if thorough:
+        chosen = torch.empty(1, 512, 2048, dtype=torch.int32)
+        yield ops.latent_attention, (*operands, *caches, step_of(4), 0, 0.1, torch.empty(heads), chosen)
+        keys = torch.empty(2, 1, 16, 128, dtype=dtype)
+        yield ops.paged_select_keys, (empty(64, 128), empty(1, 128), empty(64).float(), 2048, keys, step_of(4), 0)
 
 
 def calls(dtype, thorough):
