@@ -9,9 +9,12 @@ from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.experts import stacked_parameters
 from autodeploy.transforms.graph import arguments, aten, calls, numel, shape, source, val
 from autodeploy.transforms.mixture import CHOOSING, Mixture, find_mixture
+from autodeploy.transforms.normalise import simplify
 from autodeploy.transforms.pattern import Pattern, capture, casts, op
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, require, rewrite
+from autodeploy.transforms.scaled_inputs import match_scaled_inputs
+from autodeploy.transforms.sorted_rows import unsort_rows
 
 
 def _expert_chain() -> Pattern:
@@ -92,8 +95,11 @@ def match_moe(gm: GraphModule) -> Report:
     """Replace each mixture of experts by `moe`. The router stays as the model wrote it."""
     report = Report()
     if calls(gm, ops.expert_linear):
+        if (report := unsort_rows(gm)).matches:
+            simplify(gm)
         replace_activations(gm)
-        report = rewrite(gm, _expert_chain(), _fuse_chain)
+        report += rewrite(gm, _expert_chain(), _fuse_chain)
+    report += match_scaled_inputs(gm)
     mixtures = dict(filter(None, map(find_mixture, calls(gm, *CHOOSING))))
     last = capture("root", where=mixtures.__contains__)
     return report + rewrite(gm, last, lambda match: _fuse_mixture(match, mixtures[match.root]))

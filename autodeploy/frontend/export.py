@@ -22,6 +22,7 @@ from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
 from autodeploy.frontend.masks import resolve_masks
+from autodeploy.frontend.routed import EveryExpert
 from autodeploy.frontend.single_token import require_same_code_for_one_token
 from autodeploy.frontend.skeleton import build_skeleton, describe, quiet_transformers
 from autodeploy.transforms.graph import (
@@ -150,7 +151,8 @@ class _Logits(nn.Module):
         if position_ids is not None:  # one length, also where the model ignores its positions
             torch._check(position_ids.shape[1] == input_ids.shape[1])
         position_ids = position_ids if self.passes_positions else None
-        return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
+        with EveryExpert():
+            return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
 
 
 @contextmanager

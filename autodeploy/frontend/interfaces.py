@@ -16,6 +16,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.frontend.edits import files_of, is_foreign
 from autodeploy.frontend.masks import trace_predicate
+from autodeploy.frontend.routed import grouped_products
 from autodeploy.frontend.scans import standing_in
 from autodeploy.transforms.graph import ancestors, aten, is_op, module_of, writes
 
@@ -55,7 +56,7 @@ def tracing(model: Any) -> Iterator[None]:
             config._experts_implementation = NAME
     token = _masks.set([])
     try:
-        with standing_in(files):
+        with standing_in(files), grouped_products(model):
             yield
     finally:
         _masks.reset(token)
