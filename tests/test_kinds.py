@@ -14,10 +14,19 @@ KINDS = {  # a model type, changes to its config, and the ops that it must compi
     "Mamba 1 alone": ("mamba", {}, {ops.cached_conv: 2, ops.cached_recurrence: 2, ops.paged_attention: 0}),
     "KDA and latents": ("kimi_linear", {}, STATE | {ops.latent_attention: 1}),
     "latents": ("deepseek_v2", {}, {ops.latent_attention: 2, ops.paged_attention: 0}),
+    "chosen keys": ("deepseek_v32", {}, {ops.latent_attention: 2, ops.paged_select_keys: 2}),
+    "ALiBi": ("bloom", {"n_head": 8}, {ops.paged_attention: 2}),
+    "ALiBi from a table": ("mpt", {}, {ops.paged_attention: 2}),
+    "chunks, and weighted inputs": ("llama4_text", {"floor_scale": 4}, {ops.paged_attention: 2, ops.moe: 2}),
+    "positions from the length": ("bart", {}, {ops.cached_recurrence: 0}),
+    "positions from a count": ("roberta", {"pad_token_id": 7}, {ops.cached_recurrence: 1}),
+    "experts that are skipped": ("dbrx", {}, {ops.moe: 2}),
+    "experts on sorted rows": ("jetmoe", {}, {ops.moe: 2, ops.expert_linear: 4}),
 }
+EVERYDAY = ("KDA and latents", "ALiBi", "positions from a count")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[] if k in EVERYDAY else pytest.mark.slow) for k in KINDS])
 def test_kind(kind):
     model_type, changes, expected = KINDS[kind]
     model = small_model(model_type, **changes)
@@ -26,6 +35,7 @@ def test_kind(kind):
     assert {op: count(compiled[0], op) for op in expected} == expected
 
 
+@pytest.mark.slow
 def test_states_survive_preemption_and_a_warm_start(tmp_path):
     small_model("qwen3_5_text", max_position_embeddings=512).save_pretrained(tmp_path)
     prompts, params = random_prompts(5, 9) * 2, exactly(200)
@@ -38,6 +48,7 @@ def test_states_survive_preemption_and_a_warm_start(tmp_path):
     assert "Export the graph" not in llm.startup_seconds
 
 
+@pytest.mark.slow
 def test_the_cache_holds_latents_and_not_heads():
     with compiling() as compiled, start(small_model("minicpm3")):
         assert compiled[0].cache_layout.layers == (ops.LayerCache(1, 8, 32, None),) * 2

@@ -85,8 +85,9 @@ def evaluate_at(output: Node, length: int, given: Mapping[Node, Any], *, roundin
     values = dict(given)
 
     def concrete(size: Any) -> int:
-        expression = size if isinstance(size, int) else size.node.expr
-        return int(expression.subs(dict.fromkeys(expression.free_symbols, length))) if expression is not size else size
+        if isinstance(size, int):
+            return size
+        return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, length)))
 
     def is_known(node: Node) -> bool:
         if node not in values and isinstance(val(node), torch.SymInt) and example_size(val(node)) is not None:

@@ -121,7 +121,7 @@ def _position_rows(gm: GraphModule) -> int:
     line, rows = torch.arange(_EXAMPLE_TOKENS), sys.maxsize
     for node in calls(gm, aten.embedding, aten.index_select, aten.index):
         table, args = args_of(node)[0], arguments(node)
-        index = args.get("indices", args.get("index"))
+        index: Any = args.get("indices", args.get("index"))
         index = index[0] if isinstance(index, list) and len(index) == 1 else index
         if not is_static(table) or not is_tensor(index) or numel(index) != numel(ids):
             continue

@@ -5,6 +5,7 @@ A predicate may read tensors of the batch, such as its padding, so it is traced 
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,11 +33,12 @@ def trace_predicate(predicate: Callable[..., Tensor], number: int) -> None:
 
 def resolve_masks(gm: GraphModule, length: int) -> None:
     """Give each attention the window and chunk that equal its mask over `length` tokens. Other masks are refused."""
-    marked = {fill_value(node): node for node in calls(gm, aten.new_full)}
+    marked: dict[Any, Node] = {fill_value(node): node for node in calls(gm, aten.new_full)}
     kinds: dict[int, tuple[int | None, int | None]] = {}
     for node in calls(gm, ops.head_major_attention):
         if (number := arguments(node)["window"]) not in kinds:
-            predicate = functools.partial(_run, length, *(marked.get(mark) for mark in _marks(number)))
+            query, key, result = (marked[mark] for mark in _marks(number))
+            predicate = functools.partial(_run, length, query, key, result)
             kinds[number] = _classify(predicate, length, module_of(node))
         window, chunk = kinds[number]
         node.args, node.kwargs = tuple((arguments(node) | {"window": window, "chunk": chunk}).values()), {}

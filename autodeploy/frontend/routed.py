@@ -21,7 +21,7 @@ class EveryExpert(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._hits: Tensor | None = None
+        self._hits: Any = None
         self._picks = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
