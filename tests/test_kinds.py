@@ -6,9 +6,10 @@ from autodeploy import custom_ops as ops
 from autodeploy.check import check
 from support.engines import assert_follows, exactly, random_prompts, small_model, start, token_ids
 from support.kinds import CHUNKED, compiling, count
+from support.tiny_models import tiny_model
 
 STATE = {ops.cached_conv: 1, ops.cached_recurrence: 1}
-KINDS = {  # a model type, changes to its config, and the ops that it must compile to
+KINDS = {  # a model type, changes to its config (None: keep all layers), and the ops that it must compile to
     "gated delta rule": ("qwen3_5_text", {}, STATE | {ops.paged_attention: 1}),
     "Mamba 2 beside attention": ("granitemoehybrid", {}, STATE | {ops.paged_attention: 1}),
     "Mamba 1 alone": ("mamba", {}, {ops.cached_conv: 2, ops.cached_recurrence: 2, ops.paged_attention: 0}),
@@ -20,7 +21,7 @@ KINDS = {  # a model type, changes to its config, and the ops that it must compi
     "chunks, and weighted inputs": ("llama4_text", {"floor_scale": 4}, {ops.paged_attention: 2, ops.moe: 2}),
     "positions from the length": ("bart", {}, {ops.cached_recurrence: 0}),
     "positions from a count": ("roberta", {"pad_token_id": 7}, {ops.cached_recurrence: 1}),
-    "experts that are skipped": ("dbrx", {}, {ops.moe: 2}),
+    "experts that are skipped": ("dbrx", None, {ops.moe: 4}),
     "experts on sorted rows": ("jetmoe", {}, {ops.moe: 2, ops.expert_linear: 4}),
 }
 EVERYDAY = ("KDA and latents", "ALiBi", "positions from a count")
@@ -29,7 +30,9 @@ EVERYDAY = ("KDA and latents", "ALiBi", "positions from a count")
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[] if k in EVERYDAY else pytest.mark.slow) for k in KINDS])
 def test_kind(kind):
     model_type, changes, expected = KINDS[kind]
-    model = small_model(model_type, **changes)
+    model = (
+        tiny_model(model_type, attn_implementation="eager") if changes is None else small_model(model_type, **changes)
+    )
     with compiling() as compiled, start(model, **CHUNKED) as llm:
         assert_follows(model, llm, lengths=(1, 9, 23), new_tokens=3)
     assert {op: count(compiled[0], op) for op in expected} == expected
