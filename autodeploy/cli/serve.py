@@ -1,6 +1,7 @@
 """`autodeploy serve MODEL`."""
 
 import os
+import signal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +43,20 @@ def serve(
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     name = model if served_model_name is None else served_model_name
     settings = Settings(name, host, port, key, max_body_bytes, max_queue, drain_timeout, access_log)
+    if _is_worker():  # it ends with rank 0, which needs it in order to drain when torchrun signals both
+        port = 0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
     with reserve_port(host, port) as listener:
         from autodeploy.serve.launch import launch
 
         launch(model, options, settings, listener, chat_template, response_template)
+
+
+def _is_worker() -> bool:
+    """Under torchrun every rank runs this command, but only rank 0 comes back from `LLM` to listen."""
+    if os.environ.get("RANK", "0") == "0":
+        return False
+    from autodeploy.distributed.torchrun import is_launched
+
+    return is_launched()

@@ -273,3 +273,20 @@ def test_the_command_prints_a_curl_line_that_works_and_exits_as_it_should(llama_
             process.kill()
     assert process.returncode == (0 if ending == signal.SIGTERM else 1)
     assert KEY not in ready + curl + output and "Traceback" not in output
+
+
+@pytest.mark.slow
+def test_under_torchrun_rank_0_serves_and_drains(llama_folder):
+    with reserve_port("127.0.0.1", 0) as first, reserve_port("127.0.0.1", 0) as second:
+        master, port = (str(listener.getsockname()[1]) for listener in (first, second))
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", master]
+    command = [*launcher, "--master-addr", "127.0.0.1", "-m", "autodeploy", "serve", llama_folder, "--port", port]
+    with subprocess.Popen([*command, "--tp", "2"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert "is ready" in process.stdout.readline()
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+            fields = {"model": str(llama_folder), "prompt": "a", "max_tokens": 60, "extra_body": {"ignore_eos": True}}
+            stream = client.completions.create(**fields, stream=True)
+        finally:
+            process.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"

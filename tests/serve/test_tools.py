@@ -224,6 +224,7 @@ def test_a_grammar_starts_after_the_reasoning(speaking):
     assert both_ways(server, response_format=choice) == [("no", "any {text}", [], "stop")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "responses", "call"),
     [
