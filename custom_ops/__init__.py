@@ -3,6 +3,7 @@
 from autodeploy.custom_ops.activation import Activation, activate
 from autodeploy.custom_ops.attention import attention, head_major_attention, rope
 from autodeploy.custom_ops.latent import latent_attention
+from autodeploy.custom_ops.lengths import cached_lengths, sequence_lengths
 from autodeploy.custom_ops.linear import fused_linear
 from autodeploy.custom_ops.moe import expert_linear, moe, route
 from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
@@ -24,6 +25,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "cached_conv",
+    "cached_lengths",
     "cached_recurrence",
     "causal_conv",
     "expert_linear",
@@ -39,4 +41,5 @@ __all__ = [
     "route",
     "sample",
     "select_keys",
+    "sequence_lengths",
 ]

@@ -53,6 +53,9 @@ class CacheLayout:
     dtype: torch.dtype
     states: tuple[int, ...] = ()
     """The elements that each recurrent op keeps for a sequence, in multiples of `STATE_LINE`."""
+    switch: int = 0
+    restarts: bool = False
+    """As given to `sequence_lengths`, which then has a group of its own after those of attention. 0: it is not used."""
 
     @cached_property
     def depth(self) -> int:
@@ -126,8 +129,9 @@ class CacheLayout:
     def for_one_sequence(self, length: int, device: torch.device) -> tuple[Step, list[Tensor]]:
         """A step and an empty cache with which a cached graph computes one whole sequence."""
         groups, state_pages = len(self.windows), self.state_pages(length)
-        table = torch.zeros(groups + bool(state_pages), 2, max(state_pages, 1), dtype=torch.int32)
+        table = torch.zeros(groups + bool(self.switch) + bool(state_pages), 2, max(state_pages, 1), dtype=torch.int32)
         table[:groups, 1, 0] = torch.arange(1, groups + 1)
+        table[groups:, 1, 0] = length
         table[-1, 1, :state_pages] = groups + 1 + torch.arange(state_pages)
         tiles = torch.tensor([(first, min(TILE_TOKENS, length - first)) for first in range(0, length, TILE_TOKENS)])
         rows = torch.ones(length, dtype=torch.int64)

@@ -14,6 +14,7 @@ from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import (
     Builder,
+    args_of,
     arguments,
     aten,
     calls,
@@ -62,7 +63,7 @@ def _layer_cache(attention: Node) -> ops.LayerCache:
     return ops.LayerCache(heads, key_size, shape(args["v"])[3], args["window"])
 
 
-def _layout(attentions: list[Node], recurrences: list[Node]) -> ops.CacheLayout:
+def _layout(attentions: list[Node], recurrences: list[Node], lengths: list[Node]) -> ops.CacheLayout:
     if not attentions and not recurrences:
         raise UnsupportedModelError("Cannot compile this model: no attention was recognised in it.")
     dtypes = {
@@ -70,7 +71,11 @@ def _layout(attentions: list[Node], recurrences: list[Node]) -> ops.CacheLayout:
     } or {torch.float32}
     if len(dtypes) > 1:
         raise UnsupportedModelError(f"Cannot compile this model: its attention mixes {sorted(map(str, dtypes))}.")
-    return ops.CacheLayout(tuple(map(_layer_cache, attentions)), dtypes.pop(), tuple(map(_state_size, recurrences)))
+    switches = {args_of(node)[1:] for node in lengths} or {()}
+    if len(switches) > 1:
+        raise UnsupportedModelError("Cannot compile this model: its layers change their RoPE at different lengths.")
+    states = tuple(map(_state_size, recurrences))
+    return ops.CacheLayout(tuple(map(_layer_cache, attentions)), dtypes.pop(), states, *switches.pop())
 
 
 @graph_pass
@@ -80,19 +85,22 @@ def insert_cache(gm: GraphModule) -> Report:
     The graph gains the inputs `step` and `caches`, and `gm.meta["cache_layout"]` describes the caches.
     """
     attentions, recurrences = calls(gm, ops.attention, ops.select_keys), calls(gm, *_WITH_STATE)
+    lengths = calls(gm, ops.sequence_lengths)
     owners = {_stored(node): node for node in attentions}
-    layout = gm.meta["cache_layout"] = _layout(list(owners.values()), recurrences)
+    layout = gm.meta["cache_layout"] = _layout(list(owners.values()), recurrences, lengths)
     indices = {node: list(owners).index(_stored(node)) for node in attentions}
     with gm.graph.inserting_before(placeholders(gm.graph)[-1].next):
         step, stores = gm.graph.placeholder("step"), gm.graph.placeholder("caches")
 
     report = Report()
-    for node in sorted(attentions + recurrences):
+    for node in sorted(attentions + recurrences + lengths):
         emit, before = Builder(node), [code_line(node)]
         store = functools.partial(emit.with_value, None, operator.getitem, stores)
         if node in recurrences:
             offset = sum(layout.states[: recurrences.index(node)])
             call = (_WITH_STATE[node.target], *arguments(node).values(), store(-1), step, offset)
+        elif node in lengths:
+            call = (ops.cached_lengths, node.args[0], step, len(layout.windows))
         elif node.target is ops.select_keys:
             call = (ops.paged_select_keys, *node.args, store(2 * indices[node]), step, layout.places[indices[node]][0])
         else:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from autodeploy import custom_ops as ops
 from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.graph import (
     ancestors,
@@ -31,6 +32,8 @@ def _of_positions_alone(gm: GraphModule, position_ids: Node) -> set[Node]:
     for node in gm.graph.nodes:
         if node.op == "get_attr" and not isinstance(attribute(gm, node), torch.nn.Parameter):
             fixed.add(node)
+        elif is_op(node, ops.sequence_lengths):
+            continue
         elif node.op == "call_function" and all(x in found or x in fixed for x in node.all_input_nodes):
             (fixed if is_static(node) else found).add(node)
     return {node for node in found if not is_op(node, aten.sym_size)} if len(found) > 1 else set()

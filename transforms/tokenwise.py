@@ -147,7 +147,7 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
         require(axis not in listed, "mixes tokens")
         return listed
 
-    if is_op(node, ops.attention, ops.select_keys):
+    if is_op(node, ops.attention, ops.select_keys, ops.sequence_lengths):
         require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not attend along the tokens")
     elif is_op(node, ops.causal_conv, ops.recurrence):
         require(not any(x is args.get(name) for name in ("weight", "bias", "rates")), "mixes tokens")

@@ -22,6 +22,7 @@ from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
 from autodeploy.frontend.masks import resolve_masks
+from autodeploy.frontend.rotary import tabulate_angles
 from autodeploy.frontend.routed import EveryExpert
 from autodeploy.frontend.single_token import require_same_code_for_one_token
 from autodeploy.frontend.skeleton import build_skeleton, describe, quiet_transformers
@@ -97,6 +98,7 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         model = build_skeleton(source, checkpoint)
         info = describe(model, source)
         length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
+        tabulate_angles(model, max(length, _EXAMPLE_TOKENS))
         gm = _trace(model, length)
         if (rows := _position_rows(gm)) < length:  # the config states no context, or too long a one
             info = replace(info, context_length=rows)

@@ -21,6 +21,7 @@ from autodeploy.errors import (
     unknown_name,
 )
 from autodeploy.frontend.info import ModelInfo, ModelSource
+from autodeploy.frontend.rotary import stretched_context
 from autodeploy.weights.checkpoint import Checkpoint, read_json
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -194,7 +195,7 @@ def describe(model: Any, source: ModelSource) -> ModelInfo:
     )
     return ModelInfo(
         vocab_size=len(embedding),
-        context_length=next((length for length in lengths if isinstance(length, int) and length > 0), None),
+        context_length=stretched_context(model) or next((x for x in lengths if isinstance(x, int) and x > 0), None),
         eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < len(embedding)})),
         dtype=embedding.dtype,
     )

@@ -103,11 +103,15 @@ class Scheduler:
 
     def schedule(self) -> Batch | None:
         """The next step. None when there is nothing to do until the step in flight has been recorded."""
+        if self.tables.paging.restarts:
+            self._restart_outgrown()
         rows = self._unfinished()
         self.tables.slide(rows, self.cached[rows])
         if self.num_waiting and self._free_rows:
             self._admit(rows)
             rows = self._unfinished()
+        if self.tables.paging.restarts:
+            rows = rows[~self.tables.outgrown(rows, self.length[rows])]  # these wait for the token in flight
         while len(rows):
             planned, counts, num_singles = self._share_budget(rows)
             starts = self.cached[planned]
@@ -115,7 +119,8 @@ class Scheduler:
                 return self._commit(planned, starts, counts, num_singles)
             if len(rows) < len(self.sequences):
                 return None  # some are only waiting for their last token, and will then free their pages
-            self._preempt(int(rows[-1]))
+            self.preemptions += 1
+            self._requeue(int(rows[-1]))
             rows = rows[:-1]
         return None
 
@@ -123,6 +128,12 @@ class Scheduler:
         if self._running is None:
             self._running = np.fromiter(self.sequences, np.int64, len(self.sequences))
         return self._running[self.length[self._running] < self.limit[self._running]]
+
+    def _restart_outgrown(self) -> None:
+        rows = self._unfinished()
+        ready = self.tables.outgrown(rows, self.length[rows]) & (self.known[rows] == self.length[rows])
+        for row in rows[ready][::-1].tolist():
+            self._requeue(row)
 
     def _admit(self, rows: np.ndarray) -> None:
         tables, peak_pages = self.tables, self.tables.paging.peak_pages
@@ -155,6 +166,7 @@ class Scheduler:
         reusable = length - 1  # the last token must run, for its logits
         if unscored := sequence.unscored:
             self._scoring[row], reusable = unscored, unscored.start
+        self.tables.begin(row, length if self.tables.paging.restarts else len(request.prompt))
         hit = self.cached[row] = self.tables.adopt_prefix(row, self.tokens[row, :reusable])
         self.known[row] = self.length[row] = length
         self.limit[row] = request.max_length
@@ -175,10 +187,9 @@ class Scheduler:
         self.ticket[row] += 1
         self._running = None
 
-    def _preempt(self, row: int) -> None:
+    def _requeue(self, row: int) -> None:
         self.waiting.appendleft(self.sequences[row])
         self.num_waiting += 1
-        self.preemptions += 1
         self._vacate(row)
 
     def _share_budget(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:

@@ -34,15 +34,19 @@ class Paging:
     max_num_tokens: int
     state_pages: int = 0
     """For the recurrent state of one sequence."""
+    switch: int = 0
+    restarts: bool = False
+    """As in `CacheLayout`."""
 
     @staticmethod
     def of(layout: CacheLayout, limits: Limits) -> "Paging":
-        return Paging(limits.page_size, layout.windows, limits.max_num_tokens, layout.state_pages(limits.page_size))
+        rest = (layout.state_pages(limits.page_size), layout.switch, layout.restarts)
+        return Paging(limits.page_size, layout.windows, limits.max_num_tokens, *rest)
 
     def table_shape(self, num_rows: int, max_seq_len: int) -> tuple[int, int, int]:
         """Of `Step.page_table`."""
         width = max(self.pages_per_group(max_seq_len) if self.windows else 0, self.state_pages)
-        return len(self.windows) + bool(self.state_pages), num_rows, width
+        return len(self.windows) + bool(self.switch) + bool(self.state_pages), num_rows, width
 
     def pages_per_group(self, length: Any) -> Any:
         return (length + (self.page_size - 1)) // self.page_size
@@ -69,6 +73,7 @@ class PageTables:
         self.first = np.zeros((self._groups, num_rows), np.int64)
         self.end = np.zeros(num_rows, np.int64)
         self._digests: list[list[bytes]] = [[] for _ in range(num_rows)]
+        self._seeds = [b""] * num_rows
         self._num_named = [0] * num_rows
         self._changed: list[np.ndarray] = []
 
@@ -116,6 +121,17 @@ class PageTables:
         indices, self._changed = np.concatenate(self._changed), []
         return np.stack((indices, self.table.reshape(-1)[indices]))
 
+    def begin(self, row: int, length: int) -> None:
+        """Give an empty row the length that its angles follow. Only rows with the same angles share pages."""
+        if switch := self.paging.switch:
+            self._place(row, np.zeros(1, np.int64), np.array([length]), [self._groups])
+            angles = min(length, switch + 1) if self.paging.restarts else length
+            self._seeds[row] = hashlib.sha256(angles.to_bytes(8)).digest() if length > switch else b""
+
+    def outgrown(self, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Which rows must be computed again, with other angles, to reach their lengths."""
+        return (lengths > self.paging.switch) & (self.table[self._groups, rows, 0] <= self.paging.switch)
+
     def adopt_prefix(self, row: int, tokens: np.ndarray) -> int:
         """Start an empty row with the cached pages of the longest prefix of `tokens`. Returns that length."""
         size = self.paging.page_size
@@ -160,7 +176,8 @@ class PageTables:
         """Extend the row's chain, in which each digest covers a page and all before it."""
         digests, data, step = self._digests[row], tokens.data.cast("B"), self.paging.page_size * tokens.itemsize
         for start in range(len(digests) * step, len(data) - step + 1, step):
-            digests.append(hashlib.sha256((digests[-1] if digests else b"") + data[start : start + step]).digest())
+            before = digests[-1] if digests else self._seeds[row]
+            digests.append(hashlib.sha256(before + data[start : start + step]).digest())
         return digests
 
     def _keys(self, row: int, group: int, start: int, end: int) -> list[bytes]:
