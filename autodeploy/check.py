@@ -75,9 +75,11 @@ def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int
     with LLM(model, **options) as llm:
         chosen, phases = llm.options, Phases(llm.options.verbose)
         with phases("Generate"):
-            cases = [
-                _case(result) for result in llm.generate(*_requests(llm, sequences, prompt_length), use_tqdm=False)
-            ]
+            # Apart, because scoring a prompt takes small steps, and generating must meet the largest.
+            prompts, params = _requests(llm, sequences, prompt_length)
+            generated = llm.generate(prompts, params, use_tqdm=False)
+            scored = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=_TOP), use_tqdm=False)
+            cases = list(map(_case, generated, scored))
 
     from autodeploy.frontend.reference import reference_logprobs
 
@@ -111,19 +113,14 @@ def _requests(llm: LLM, count: int, longest: int) -> tuple[list[list[int]], list
         length, start = max(1, min(round(longest**share) + 1, limit * 2 // 3)), chance.randrange(len(pool))
         prompts.append([pool[(start + offset) % len(pool)] for offset in range(length)])
         new = min(16 + round(_STEPS_PER_HALVING * math.log2(count / (count - index))), limit - length)
-        params.append(
-            SamplingParams(
-                max_tokens=new, temperature=1.0, seed=index, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP
-            )
-        )
+        params.append(SamplingParams(max_tokens=new, temperature=1.0, seed=index, ignore_eos=True, logprobs=_TOP))
     return prompts, params
 
 
-def _case(result: RequestOutput) -> _Case:
+def _case(result: RequestOutput, scored: RequestOutput) -> _Case:
     output = result.outputs[0]
-    entries = [
-        list(entry.items())[:_TOP] for entry in (*(output.prompt_logprobs or ()), *(output.logprobs or ())) if entry
-    ]
+    both = (*(scored.outputs[0].prompt_logprobs or ()), *(output.logprobs or ()))
+    entries = [list(entry.items())[:_TOP] for entry in both if entry]
     wanted = torch.tensor([[token for token, _ in entry] for entry in entries])
     ours = torch.tensor([[value.logprob for _, value in entry] for entry in entries])
     return _Case((result.prompt_token_ids + output.token_ids)[:-1], len(result.prompt_token_ids), wanted, ours)

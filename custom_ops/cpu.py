@@ -31,6 +31,7 @@ class PackedMatrix:
     @staticmethod
     def _linear(x: Tensor, weight: "PackedMatrix", bias: Tensor | None = None) -> Tensor:
         if weight._scale is None:
+            bias = None if bias is None else bias.contiguous()
             return torch.ops.mkldnn._linear_pointwise.default(x, weight._packed, bias, "none", [], "")
         out = torch.ops.quantized.linear_dynamic_fp16.default(x, weight._packed).mul_(weight._scale)
         return out if bias is None else out.add_(bias)

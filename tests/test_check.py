@@ -72,6 +72,19 @@ def test_a_fault_at_one_batch_size_is_not_averaged_away(llama_folder, monkeypatc
     assert verdicts["decode"] and not verdicts["worst batch size"]
 
 
+def test_it_meets_the_largest_step_and_every_batch_size(llama_folder, monkeypatch):
+    launch, steps = Runner.launch, []
+
+    def watched(runner, batch, edit):
+        steps.append((len(batch.sources), batch.chunks is None))
+        return launch(runner, batch, edit)
+
+    monkeypatch.setattr(Runner, "launch", watched)
+    assert check(llama_folder, device="cpu", max_num_tokens=300, **SMALL | {"sequences": 32}).passed
+    assert (300, False) in steps
+    assert {(size - 1).bit_length() for size, decodes in steps if decodes} == set(range(6))
+
+
 def test_it_needs_a_checkpoint(llama_folder):
     for model, options in ((small_model("llama"), {}), (llama_folder, {"skip_loading_weights": True})):
         with pytest.raises(OptionError, match="needs a checkpoint"):

@@ -77,6 +77,7 @@ class Driver:
         self._in_flight: dict[Record, asyncio.Timeout] = {}
         self._began_s = self._heard_s = self._clock()
         self._stalls = self._num_ended = self._num_tokens = 0
+        self._generated = self._count_generated()
         trace, cpu_s = Trace([Record(one.task_id, len(one.input_ids)) for one in requests]), time.thread_time()
         queue = zip(requests, trace.records, arrivals_s(load.request_rate, seed), strict=False)
         slots = [asyncio.create_task(self._slot(queue)) for _ in requests[: load.concurrency]]
@@ -147,12 +148,21 @@ class Driver:
     def _expire_if_silent(self) -> None:
         if not self._in_flight or self._clock() - self._heard_s < self.timeout_s:
             return
-        self._heard_s, self._stalls = self._clock(), self._stalls + 1
+        before, self._generated = self._generated, self._count_generated()
+        self._heard_s, self._stalls = self._clock(), self._stalls + 1 if before == self._generated else 0
+        if not self._stalls:  # the engine is working on requests that are not streamed
+            return
         for record, deadline in self._in_flight.items():
             self._end(record, "timeout", f"Nothing arrived for {self.timeout_s:g} s. --timeout sets that limit.")
             if not deadline.expired():
                 deadline.reschedule(0)
 
+    def _count_generated(self) -> int | None:
+        return self._stats().get("generated_tokens")
+
+    def _stats(self) -> dict[str, Any]:
+        return getattr(self.backend, "stats", dict)()
+
     def _sample(self) -> dict[str, Any]:
         own = {"in_flight": len(self._in_flight), "ended": self._num_ended, "output_tokens": self._num_tokens}
-        return {"time_s": round(self._clock() - self._began_s, 4), **own, **getattr(self.backend, "stats", dict)()}
+        return {"time_s": round(self._clock() - self._began_s, 4), **own, **self._stats()}

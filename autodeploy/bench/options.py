@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autodeploy.bench.backends import find_backend
 from autodeploy.errors import OptionError
 
 
@@ -24,7 +25,8 @@ def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(sections, Mapping) or not all(isinstance(own or {}, Mapping) for own in sections.values()):
         raise OptionError("`backends` must hold a section of options for each backend's name.")
     shared = {name: value for name, value in options.items() if name != "backends"}
-    return merge_options(shared, sections.get(backend) or {})
+    own = (section or {} for name, section in sections.items() if find_backend(name).name == backend)
+    return merge_options(shared, *own)
 
 
 def translate(

@@ -36,8 +36,6 @@ class Subject:
         if len({find_backend(name).name for name in self.backends}) < len(self.backends):
             raise OptionError(f"A backend is named twice in {', '.join(self.backends)}.")
         options_for("", self.options)
-        for name in self.options.get("backends") or ():
-            find_backend(name)
         if "openai" in self.backends:
             from autodeploy.bench.backends.openai import parse_url
 

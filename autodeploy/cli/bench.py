@@ -65,8 +65,6 @@ def _measure(
     kv_cache_free_gpu_mem_fraction: Annotated[
         float | None, _engine("kv_cache_free_gpu_mem_fraction", "The cache's share of free memory. Default: 0.9.")
     ] = None,
-    tp: Annotated[int | None, _engine("tp", "Devices for tensor parallelism.")] = None,
-    ep: Annotated[int | None, _engine("ep", "Devices for expert parallelism.")] = None,
     options: dict[str, Any],
 ) -> None:
     from autodeploy.bench import files
@@ -78,7 +76,7 @@ def _measure(
     from autodeploy.bench.tables import print_reports
     from autodeploy.validation import number
 
-    flags: dict[str, Any] = {"tensor_parallel_size": tp, "moe_expert_parallel_size": ep}
+    flags: dict[str, Any] = {}
     if kv_cache_free_gpu_mem_fraction is not None:
         flags["kv_cache_config"] = {"free_gpu_memory_fraction": kv_cache_free_gpu_mem_fraction}
     options = merge_options(read_config(extra_llm_api_options) if extra_llm_api_options else {}, options, flags)

@@ -11,7 +11,7 @@ from torch.fx import Node, map_arg
 
 from autodeploy import custom_ops as ops
 from autodeploy.compile.model import CompiledModel
-from autodeploy.errors import first_line
+from autodeploy.errors import UnsupportedModelError, first_line
 from autodeploy.runtime.config import Limits, Planner
 
 _log = logging.getLogger("autodeploy")
@@ -71,6 +71,8 @@ class FlashInferKernels(TritonKernels):
         return self._attention if op is ops.paged_attention else super().implementation(op)
 
     def start(self, model: CompiledModel, limits: Limits) -> Planner:
+        if not _attentions(model):
+            raise UnsupportedModelError("This model has no layer that FlashInfer runs. Use attn_backend='triton'.")
         sizes = self._flashinfer.Sizes(limits.page_size, max(limits.padded_sizes) if limits.capture else 0)
         place = (self.launcher.target, self._device)
         self._planner = self._flashinfer.Planner(self._kinds(model), sizes, *place, self._everything)

@@ -6,9 +6,12 @@ import sys
 import pytest
 import torch
 
+from autodeploy import OptionError
 from autodeploy.bench.backends import closing, load_backend
 from autodeploy.bench.load import Driver, Load
+from autodeploy.bench.options import options_for
 from autodeploy.bench.protocol import Request, Setup
+from support import vocabularies
 from support.tiny_models import tiny_model
 
 REQUESTS = [Request(list(range(5 + i, 9 + 4 * i)), 12 - 2 * i) for i in range(5)]
@@ -49,6 +52,20 @@ def test_every_engine_gives_the_greedy_tokens(tiny, name, options, streaming):
     assert (backend.facts.max_batch_size, backend.facts.dtype, backend.facts.random_weights) == (3, "float32", False)
 
 
+def test_options_are_honoured_or_refused(tiny):
+    assert options_for("autodeploy", {"backends": {"pytorch": {"max_batch_size": 3}}}) == {"max_batch_size": 3}
+    with pytest.raises(OptionError, match="one device"):
+        load_backend("transformers")(Setup("tiny", str(tiny[0]), {"tensor_parallel_size": 2, "device": "cpu"}))
+
+
+@pytest.mark.slow
+def test_the_report_counts_the_ranks(llama_folder, tmp_path):
+    vocabularies.byte_level().save_pretrained(tmp_path)
+    options = {"tensor_parallel_size": 2, "device": "cpu", "tokenizer": str(tmp_path), "verbose": False}
+    with closing(load_backend("autodeploy")(Setup("tiny", str(llama_folder), options))) as backend:
+        assert (backend.facts.tp_size, backend.facts.ep_size) == (2, 1)
+
+
 @pytest.mark.slow
 def test_the_engines_side_by_side_on_a_shrunken_reference_model(bench, workspace):
     sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 200_000}
@@ -70,7 +87,15 @@ def test_only_the_cold_start_compiles(bench, tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "rows"),
-    [("rates -m qwen3-30b-a3b", 4), ("startup", 2), ("host", 2), ("sampling", 3), ("soak", 5), ("cpu -m {}", 2)],
+    [
+        ("rates -m qwen3-30b-a3b", 4),
+        ("long", 1),
+        ("startup", 2),
+        ("host", 2),
+        ("sampling", 3),
+        ("soak", 5),
+        ("cpu -m {}", 2),
+    ],
 )
 def test_each_section_of_reproduce_runs(tiny, arguments, rows):
     command = [sys.executable, "-m", "autodeploy.bench.reproduce", "--small", *arguments.format(tiny[0]).split()]

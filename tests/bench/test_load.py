@@ -100,6 +100,14 @@ def test_stopping_on_the_end_token_is_no_failure():
     assert report["valid"] and report["request_info"]["avg_output_length"] == 2
 
 
+@pytest.mark.parametrize(("works_for_s", "status"), [(100, "ok"), (3, "timeout")])
+def test_an_engine_that_counts_new_tokens_is_not_silent(works_for_s, status):
+    backend = Scripted(Setup("m", "m", {"first_s": 10}))
+    backend.stats = lambda: {"generated_tokens": int(min(asyncio.get_running_loop().time(), works_for_s) * 10)}
+    with asyncio.Runner(loop_factory=VirtualClockLoop) as runner:
+        assert runner.run(Driver(backend, 1).run([request()], Load())).records[0].status == status
+
+
 def test_long_outputs_and_idle_gaps_are_not_timeouts():
     assert measure([request(300)] * 4, None, 0.1, timeout_s=1)[0]["valid"]
 

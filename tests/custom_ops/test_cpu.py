@@ -22,7 +22,7 @@ def assert_as_exact_as_float32(got, want):
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_packed_matrix_gives_the_same_product(kind):
     weight, x = WEIGHTS[kind](torch.randn(37, 50)), torch.randn(1, 100, 19).mT[..., ::2]
-    for bias in (None, weight[:, 0].clone()):
+    for bias in (None, weight[:, 0]):
         want = torch.nn.functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
         assert_as_exact_as_float32(ops.REFERENCES[ops.fused_linear](x, pack(weight), bias), want)
 

@@ -94,10 +94,13 @@ def test_flashinfer_equals_the_reference(target, window, softcap):
 @pytest.mark.gpu
 @needs_flashinfer
 @pytest.mark.parametrize("backend", ["flashinfer", "triton+flashinfer"])
-def test_check_passes_with_graphs(backend, tmp_path):
+def test_check_passes_with_graphs(backend, tmp_path, monkeypatch):
+    plan, roles = Planner._plan, []
+    monkeypatch.setattr(Planner, "_plan", lambda *args: roles.append((args[2], max(args[3].lengths))) or plan(*args))
     small_model("qwen3", head_dim=128, max_position_embeddings=8192).save_pretrained(tmp_path)
     options = {"dtype": "bfloat16", "attn_backend": backend, "max_batch_size": 16, "max_num_tokens": 2048}
     assert check(tmp_path, prompt_length=5000, verbose=False, **options).passed
+    assert any(role == "prompts" and length > 4000 for role, length in roles)
     if TARGETS[0].capability == 90:  # it is built now, so the default uses it
         with start(str(tmp_path), dtype="bfloat16", max_batch_size=2) as llm:
             assert llm.options.attn_backend == "triton+flashinfer"

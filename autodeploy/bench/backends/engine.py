@@ -16,7 +16,7 @@ class EngineBackend:
     def __init__(self, setup: Setup) -> None:
         defaults = {
             "max_seq_len": setup.max_seq_len,
-            "skip_tokenizer_init": not setup.detokenize,
+            "skip_tokenizer_init": not setup.detokenize and "tokenizer" not in setup.options,
             "skip_loading_weights": setup.random_weights,
         }
         options = merge_options(defaults, {"kv_cache_config": {"enable_block_reuse": False}}, setup.options)
@@ -49,6 +49,8 @@ def _facts(llm: LLM) -> Facts:
         device=device_name(options.device),
         dtype=dtype_name(options.dtype),
         kv_cache_dtype=dtype_name(options.dtype) if cache.dtype == "auto" else cache.dtype,
+        tp_size=options.world_size or 1,
+        ep_size=options.moe_expert_parallel_size or 1,
         random_weights=options.skip_loading_weights,
         max_batch_size=options.max_batch_size,
         max_num_tokens=options.max_num_tokens,

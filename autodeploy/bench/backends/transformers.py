@@ -30,6 +30,8 @@ class TransformersBackend:
             raise OptionError("The transformers backend cannot honour enable_block_reuse.")
         # The engine's own checks and defaults, so that both run on the same device and in the same dtype.
         options = Options(**{name: given[name] for name in (*_SHARED, *_SIZES) if name in given})
+        if options.mesh.world_size > 1:
+            raise OptionError("The transformers backend runs on one device, so it cannot honour --tp or --ep.")
         started, self._eos_id, self._tokenizer = time.perf_counter(), setup.eos_id, None
         if setup.detokenize:
             source = options.tokenizer or setup.path
