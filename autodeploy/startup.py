@@ -28,8 +28,9 @@ from autodeploy.weights.loading import loading_weights
 class Peers:
     """The other ranks, as start-up meets them. One device has none."""
 
-    sharing = 1
-    """The ranks that draw on this device's memory."""
+    def sharing(self, device: torch.device) -> int:
+        """The ranks that draw on this device's memory."""
+        return 1
 
     def connect(self, model: CompiledModel, kernels: Kernels, options: Options) -> Kernels:
         """`kernels`, with collectives."""
@@ -72,13 +73,13 @@ def start_runner(
     with _memory_errors(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernels = kernels_for(options.attn_backend, device)
         require_support(model, kernels)
-        require_room(model, device)
+        require_room(model, device, sharing := peers.sharing(device))
         runner = _load(model, checkpoint, kernels, limits, options, phases, peers)
         with phases("Allocate the cache"):
             paging = Paging.of(model.cache_layout, limits)
             # A rank with fewer KV heads has smaller pages, and needs more of them for the same state.
             paging = dataclasses.replace(paging, state_pages=-peers.smallest(-paging.state_pages, "load the weights"))
-            own = pool_capacity(model, runner, paging, limits, with_memory_share(options, 1 / peers.sharing))
+            own = pool_capacity(model, runner, paging, limits, with_memory_share(options, 1 / sharing))
             capacity = peers.smallest(own, "measure the free memory")
             limits = dataclasses.replace(limits, max_seq_len=fitting_length(paging, capacity, limits, options))
             runner.allocate(capacity + 1, limits.max_seq_len, paging)
@@ -146,13 +147,13 @@ def _memory_errors() -> Iterator[None]:
         ) from None
 
 
-def require_room(model: CompiledModel, device: torch.device) -> None:
+def require_room(model: CompiledModel, device: torch.device, sharing: int = 1) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    if model.weight_bytes > (free := free_bytes(device)):
+    if (needed := sharing * model.weight_bytes) > (free := free_bytes(device)):
         smaller = "dtype bfloat16" if model.info.dtype == torch.float32 else "a smaller model"
         raise NotEnoughMemoryError(
-            f"The weights take {model.weight_bytes / GIB:.1f} GiB, and {device} has {free / GIB:.1f} GiB free. "
+            f"The weights take {needed / GIB:.1f} GiB, and {device} has {free / GIB:.1f} GiB free. "
             f"Free some memory, or use {smaller}{', or more GPUs (world_size)' * (device.type == 'cuda')}."
         )
 

@@ -40,7 +40,7 @@ class Crew:
 
     def check(self) -> None:
         if self._failure is not None:
-            raise type(self._failure)(str(self._failure)) from None
+            raise type(self._failure)(str(self._failure)) from self._failure.__cause__
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
@@ -109,8 +109,9 @@ class Crew:
                     self._answers[ranks[line]].append(report["value"])
                     self._changed.notify_all()
             elif failure is None:
-                kind = getattr(errors, report["kind"], EngineError)
+                kind = getattr(errors, report.get("kind", ""), EngineError)
                 failure, deadline = kind(f"Rank {ranks[line]} failed: {report['error']}"), time.monotonic() + _GRACE_S
+                failure.__cause__ = RuntimeError(report["trace"]) if "trace" in report else None
         if failure is not None and not self._dismissed:
             with self._changed:
                 self._failure, listener = failure, self._listener

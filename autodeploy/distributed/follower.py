@@ -1,6 +1,7 @@
 """A worker's life: it is briefed, loads its part, and repeats the leader's steps until it is dismissed."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from os import PathLike
@@ -68,8 +69,9 @@ def follow(
     except Exception as error:
         is_ours = isinstance(error, AutoDeployError)
         text = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
+        details = {"kind": type(error).__name__} if is_ours else {"trace": traceback.format_exc()}
         with suppress(OSError):
-            send_json(link.line, {"error": text, "kind": type(error).__name__ if is_ours else ""})
+            send_json(link.line, {"error": text, **details})
         threading.Event().wait()
     on_dismissal()
     link.hang_up()

@@ -42,7 +42,7 @@ class TorchGroup(Group):
     ) -> None:
         """Returns once all ranks are connected. `address` is where this one listens, and `name` is unique."""
         self.rank, self.size, self.name, self._is_nccl = rank, size, name, backend == "nccl"
-        self._store, self._registered = dist.PrefixStore(name, store), None
+        self._store, self._registered, self._is_aborted = dist.PrefixStore(name, store), None, False
         self._store.set_timeout(timedelta(seconds=join_timeout_s))
         place = (self._store, rank, size, timedelta(seconds=join_timeout_s), address)
         self._backend: Any = _nccl(*place, device) if self._is_nccl else _gloo(*place)
@@ -88,9 +88,10 @@ class TorchGroup(Group):
 
     def abort(self) -> None:
         """End any collective that waits on the device. gloo's end when the other ranks' sockets close."""
-        if self._is_nccl and self._backend is not None:
+        backend, was_aborted, self._is_aborted = self._backend, self._is_aborted, True
+        if self._is_nccl and not was_aborted:
             # In a thread, since NCCL then waits for every CUDA graph that captured it to be freed.
-            thread = threading.Thread(target=self._backend.abort, name="autodeploy-abort", daemon=True)
+            thread = threading.Thread(target=backend.abort, name="autodeploy-abort", daemon=True)
             thread.start()
             thread.join(_ABORT_S)
 

@@ -34,9 +34,11 @@ class Rank(Peers, abc.ABC):
     @abc.abstractmethod
     def smallest(self, number: int, awaited: str) -> int: ...
 
+    def sharing(self, device: torch.device) -> int:
+        return self._local_size if device.type == "cpu" else -(-self._local_size // torch.cuda.device_count())
+
     def connect(self, model: CompiledModel, kernels: Kernels, options: Options) -> Kernels:
         device, size = options.device, options.mesh.world_size
-        self.sharing = self._local_size if device.type == "cpu" else -(-self._local_size // torch.cuda.device_count())
         self.smallest(0, "start")  # so that none waits in a library, where it would not see another fail
         self._group = TorchGroup(
             self._store(),

@@ -62,7 +62,7 @@ def await_workers(job: Job, world_size: int, timeout_s: float) -> tuple[Crew, li
             with suppress(OSError):
                 visitor = door.accept()[0]
                 visitor.settimeout(_GREETING_S)
-                said = b"".join(visitor.recv(1) for _ in range(_GREETING_BYTES))
+                said = visitor.recv(_GREETING_BYTES)
                 if any(hmac.compare_digest(said, greeting) for greeting in wanted):
                     found[wanted.pop(said)] = _tuned(visitor)
 

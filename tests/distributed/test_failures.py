@@ -9,6 +9,8 @@ import tempfile
 import threading
 from pathlib import Path
 
+import nbclient
+import nbformat
 import psutil
 import pytest
 
@@ -157,3 +159,15 @@ def test_a_killed_parent_leaves_no_orphan(llama_folder, tmp_path):
             parent.kill()
     eventually(lambda: is_gone(pid))
     assert not list(Path(tmp_path).glob("autodeploy-*"))
+
+
+@pytest.mark.slow
+def test_a_notebook_runs_its_cell_once(llama_folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+    cell = nbformat.v4.new_code_cell(
+        "from autodeploy import LLM\nprint('TOP')\n"
+        f"llm = LLM({str(llama_folder)!r}, world_size=2, device='cpu', skip_tokenizer_init=True, verbose=False)\n"
+        "print(llm.generate([5]).finished)"
+    )
+    nbclient.NotebookClient(nbformat.v4.new_notebook(cells=[cell]), timeout=2 * PATIENCE_S).execute()
+    assert "".join(output.text for output in cell.outputs if output.name == "stdout") == "TOP\nTrue\n"
