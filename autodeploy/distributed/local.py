@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-import autodeploy
 from autodeploy.distributed.crew import Crew
 from autodeploy.distributed.link import Link
 from autodeploy.errors import EngineError
@@ -19,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 def start_workers(world_size: int, scratch: Path, timeout_s: float) -> Crew:
     """`scratch` is a folder that they delete if this process dies."""
     path = [*(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))]
-    if (home := str(Path(autodeploy.__file__).parent.parent)) not in path:
+    if (home := str(Path(__file__).parents[2])) not in path:
         path.append(home)
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // world_size))}
     environment = threads | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(path)}
