@@ -3,7 +3,6 @@ import json
 import re
 from typing import Literal
 
-import jsonschema
 import pydantic
 import pytest
 
@@ -25,7 +24,7 @@ REGEX = r"(ok|no) \d{2}/[é🙃]{1,3}"
 CHOICES = ['a "b"\n', "日本\x7f", " the cat", ""]
 GUIDES = [
     (GuidedDecodingParams(json=Pet), Pet.model_validate_json),
-    (GuidedDecodingParams(json=json.dumps(SCHEMA)), lambda text: not jsonschema.validate(json.loads(text), SCHEMA)),
+    (GuidedDecodingParams(json=json.dumps(SCHEMA)), Pet.model_validate_json),
     (GuidedDecodingParams(regex=REGEX), re.compile(REGEX).fullmatch),
     (GuidedDecodingParams(choice=CHOICES), CHOICES.__contains__),
     (GuidedDecodingParams(grammar='start: "(" start? ")"'), re.compile(r"\(+\)+").fullmatch),

@@ -1,6 +1,7 @@
 """Compiles grammars with llguidance, and rules out the tokens that would break them."""
 
 import functools
+import os
 import re
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +15,7 @@ from autodeploy.errors import OptionError, first_line
 from autodeploy.runtime.transfer import upload
 
 _CACHED_GRAMMARS = 64
+_MAX_THREADS = 4  # a usual mask takes some 20 microseconds, and idle threads spin
 
 
 class GrammarCompiler:
@@ -67,24 +69,26 @@ class Masks:
     def __init__(self, device: torch.device) -> None:
         from llguidance import LLExecutor
 
-        self._executor, self._device = LLExecutor(), device
+        self._executor, self._device = LLExecutor(min(_MAX_THREADS, os.cpu_count() or 1)), device
         self._bits = upload(1 << np.arange(8, dtype=np.uint8), device)
         self._lines = np.empty(0, np.int64)
-        self._masks = np.empty((0, 0), np.uint8)
+        self._masks = torch.empty(0, 0, dtype=torch.uint8)
 
     def fill(self, cursors: dict[int, Cursor]) -> None:
         """`cursors` is by line of logits, in order."""
         self._lines = np.fromiter(cursors, np.int64, len(cursors))
         if cursors:
-            masks = self._masks = np.empty((len(cursors), next(iter(cursors.values())).mask_bytes), np.uint8)
+            # Written straight into pinned memory: torch would copy this much with all cores, which then spin.
+            shape = (len(cursors), next(iter(cursors.values())).mask_bytes)
+            masks = self._masks = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
             matchers = [(cursor.matcher, index) for index, cursor in enumerate(cursors.values())]
-            self._executor.unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks.shape[1], len(masks))
+            self._executor.unsafe_compute_mask_ptr(matchers, masks.data_ptr(), shape[1], shape[0])
 
     def apply(self, logits: Tensor, first_line: int) -> None:
         start, end = self._lines.searchsorted([first_line, first_line + len(logits)])
         if start == end:
             return
-        masks = upload(self._masks[start:end], self._device)
+        masks = self._masks[start:end].to(self._device, non_blocking=True)
         forbidden = ((masks[:, :, None] & self._bits) == 0).flatten(1)[:, : logits.shape[1]]
         if end - start == len(logits):
             logits.masked_fill_(forbidden, -torch.inf)
