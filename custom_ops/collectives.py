@@ -101,6 +101,12 @@ def embed_part(weight: Tensor, ids: Tensor, first: Tensor) -> Tensor:
     return F.embedding(inside, weight).masked_fill_((inside != rows).unsqueeze(-1), 0)
 
 
+@define_op(like_first)
+def own_experts(experts: Tensor, numbers: Tensor) -> Tensor:
+    """This rank's `numbers` for the chosen experts. Ids out of range, as while kernels only compile, do no harm."""
+    return numbers.take(experts.clamp(0, len(numbers) - 1))
+
+
 def spans_of(table: Sequence[int], rank: int) -> list[tuple[int, int]]:
     return [(table[i + 1], table[i + 2]) for i in range(0, len(table), 3) if table[i] == rank]
 

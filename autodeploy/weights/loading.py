@@ -83,7 +83,7 @@ class _Cook:
     def __init__(self, checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device) -> None:
         self._checkpoint, self._constants, self._device = checkpoint, constants, device
 
-    @torch.no_grad()
+    @torch.inference_mode()  # the caller may have made `out` in it
     def fill(self, out: Tensor, recipe: Recipe) -> int:
         value = self._value(recipe, convert=False)
         narrows = value.is_floating_point() and value.dtype != out.dtype == torch.float16

@@ -15,6 +15,7 @@ from autodeploy.explain import explain
 from autodeploy.frontend.info import ModelSource, open_weights
 from autodeploy.progress import Phases
 from autodeploy.weights.loading import load_weights
+from autodeploy.weights.recipes import Stored
 from support.engines import small_model
 
 
@@ -73,3 +74,9 @@ def test_llama_70b_plans_at_tp_8_without_weights(tmp_path):
     whole = 9 * 8192 + 2 * 64 * 128  # norms, and RoPE's tables
     assert [rank.memory.weight_bytes for rank in result.ranks] == [2 * (split // 8 + whole) + 8] * 8  # and a first id
     assert {len(rank.collectives) for rank in result.ranks} == {1 + 2 * 4 + 1}
+
+
+def test_weights_load_under_inference_mode():
+    with torch.inference_mode():
+        loaded = load_weights({"w": Stored((3,), torch.float32, "w")}, {"w": torch.ones(3)}, {}, torch.device("cpu"))
+    assert loaded["w"].tolist() == [1, 1, 1]

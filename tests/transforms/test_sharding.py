@@ -76,9 +76,10 @@ def attention_block(heads, kv_heads, between=lambda m, q, k: (q, k), **members):
     def forward(m, x):
         q, k, v = F.linear(x, m.qkv).split([4 * heads, 4 * kv_heads, 4 * kv_heads], -1)
         q, k, v = (y.unflatten(2, (-1, 4)) for y in (*between(m, q, k), v))
-        return F.linear(ops.attention(q, k, v, 0.5, sinks=m.sinks).flatten(2), m.out)
+        return F.linear(ops.attention(q, k, v, 0.5, sinks=m.sinks, slopes=m.slopes).flatten(2), m.out)
 
     sizes = {"qkv": (4 * (heads + 2 * kv_heads), 12), "out": (12, 4 * heads), "sinks": (heads,)}
+    members["slopes"] = (heads,)
     return exported(forward, **sizes, **members)
 
 
@@ -91,6 +92,16 @@ def test_heads_go_with_their_kv_heads(heads, kv_heads, expected):
     assert outcome(shard_tp(gm, world_size=len(expected))) == (1, [])
     for own, (own_heads, own_kv_heads) in zip(ranks_of(gm), expected, strict=True):
         assert weight_shapes(own) == [(4 * (own_heads + 2 * own_kv_heads), 12), (12, 4 * own_heads)]
+
+
+def test_one_kv_head_picked_by_index_from_a_fused_product():
+    def forward(m, x):
+        heads = F.linear(x, m.qkv).unflatten(2, (6, 4))
+        return F.linear(ops.attention(heads[:, :, :-2], heads[:, :, [-2]], heads[:, :, [-1]], 0.5).flatten(2), m.out)
+
+    gm = exported(forward, qkv=(24, 12), out=(12, 16))
+    assert outcome(shard_tp(gm, world_size=2)) == (1, [])
+    assert weight_shapes(ranks_of(gm)[1]) == [(16, 12), (12, 8)]
 
 
 def test_a_norm_over_all_heads_counts_a_replicated_head_once():
@@ -153,6 +164,11 @@ def test_experts_split_both_ways_and_share_one_sum_with_a_shared_expert(ep_size,
     graphs = ranks_of(gm, fuse_all_reduces, fuse_residual_norm, fuse_allreduce_residual_rms_norm, x=X[0])
     assert [shape(arguments(calls(own, ops.moe)[0])["down"]) for own in graphs[::3]] == [first, last]
     assert collectives_of(graphs[0]) == ["all_reduce_rms_norm"]
+
+
+def test_an_expert_id_that_no_kernel_wrote_does_no_harm():
+    numbers = torch.tensor([-1, 0, 1, -1])
+    assert collectives.own_experts(torch.tensor([2, 1, -(2**60), 2**60]), numbers).tolist() == [1, 0, -1, -1]
 
 
 def test_too_few_experts_fall_back_on_their_features():

@@ -78,7 +78,7 @@ class _Rank:
 
     def _compute(self, args: dict[str, Any], parts: dict[Node, list[Part]]) -> Node:
         node, cut, emit = self._node, self._cut, self.emit
-        if is_op(node, SLICE) and args["dim"] == cut.axis:
+        if cut.picks:
             return args["self"]
         if is_op(node, aten.embedding):
             ((rows,),) = parts.values()
@@ -123,7 +123,7 @@ class _Rank:
         numbers = self.emit(aten.constant_pad_nd.default, self._count_to(own.size(self._rank)), [count, count], -1)
         windows = tuple(((count - spans[0][0], 2 * count - spans[0][0]),) for spans in own.spans)
         table = self._take(numbers, Part(0, windows, True))
-        return self.emit(aten.take.default, table, self.emit.cast(experts, torch.int64))
+        return self.emit(collectives.own_experts, self.emit.cast(experts, torch.int64), table)
 
     def _norm_across_ranks(self, x: Node, weight: Node | None, eps: float, round_first: bool) -> Node:
         emit, dtype = self.emit, val(x).dtype

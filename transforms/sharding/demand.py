@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from torch.fx import Node
 
-from autodeploy.transforms.graph import SLICE, args_of, aten, is_op, is_static, op_name, shape
+from autodeploy.transforms.graph import args_of, aten, is_op, is_static, op_name, shape
 from autodeploy.transforms.rewrite import Miss, require
 from autodeploy.transforms.sharding.plan import Cut, Part, Plan, Shares
-from autodeploy.transforms.sharding.rules import Read, extent, rule_for
+from autodeploy.transforms.sharding.rules import Read, extent, rule_for, start_of_run
 
 
 class _Want(NamedTuple):
@@ -52,6 +52,7 @@ class Demand:
         copies = _copies(held, extent(node, axis)) if rule.across_ranks else ()
         cut = self.read(node, rule.reads, held)
         cut.axis, cut.sizes, cut.copies = axis, tuple(map(len, held)), copies
+        cut.picks = start_of_run(node, axis) is not None
         return held
 
     def settle(self) -> None:
@@ -79,7 +80,11 @@ class Demand:
         readers = {want.reader for want in wants}
         others = [user for user in node.users if user not in readers and not _reads_other_size(user, axis)]
         for user in others:
-            require(is_op(user, SLICE) and args_of(user)[1] == axis, f"is also read whole, by `{op_name(user)}`")
+            picks = start_of_run(user, axis) is not None and user.args[0] is node
+            require(
+                picks,
+                f"is also read whole, by `{op_name(user)}`",
+            )
         for user in others:  # such as the one KV head in a fused product
             self.compute(user, axis, [np.arange(extent(user, axis))] * self._plan.world_size)
         return self.compute(node, axis, _union(wants))

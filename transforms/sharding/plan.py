@@ -50,6 +50,8 @@ class Cut:
     sizes: tuple[int, ...] = ()
     collective: Literal["all_reduce", "all_gather"] | None = None
     """What makes the result whole again."""
+    picks: bool = False
+    """Whether the node only picks indices along `axis`, so that its part of its input is its result."""
     adds_bias: tuple[bool, ...] = ()
     """Of a sum's terms, only some may include the bias."""
     copies: tuple[int, ...] = ()

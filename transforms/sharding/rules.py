@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
+import torch
 from torch.fx import Node
 
 from autodeploy import custom_ops as ops
@@ -28,6 +29,7 @@ from autodeploy.transforms.graph import (
     source,
     val,
 )
+from autodeploy.transforms.probe import number
 from autodeploy.transforms.rewrite import Miss, require
 
 Indices = Callable[[np.ndarray], np.ndarray]
@@ -101,7 +103,7 @@ def rule_for(node: Node, axis: int) -> Rule:
         require(axis == 2, _ACROSS)
         require(shape(args["v"])[2] == shape(args["k"])[2], _NO_RULE)
         shared, widen = _grouped_heads(node)
-        return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0), slopes=Read(0)), widen)
+        return Rule(reads(node, q=Read(2), k=shared, v=shared, sinks=Read(0), slopes=Read(0), indices=None), widen)
     if is_op(node, ops.recurrence):  # by heads, or by values: each has its own row of a head's state
         require(axis >= 2, _ACROSS)
         shared, widen = _grouped_heads(node) if axis == 2 else (None, _same)
@@ -140,14 +142,16 @@ def rule_for(node: Node, axis: int) -> Rule:
         return _reshape(node, axis)
     if is_op(node, PERMUTE):
         return passing(args["dims"][axis])
-    if is_op(node, SLICE) and args["dim"] == axis:
-        require(isinstance(args["start"], int) and args["step"] == 1, f"{_NO_RULE} with a step")
-        return Rule({source(node): Read(axis, lambda indices: args["start"] + indices)})
+    if (start := start_of_run(node, axis)) is not None:
+        return Rule({source(node): Read(axis, lambda indices: start + indices)})
     if is_op(node, aten.cat) and args["dim"] % rank == axis:
         return _join(args["tensors"], axis)
     if is_op(node, *_ALONG_DIM):
         require(axis not in _axes(args.get("dim", args.get("dims")), rank), _ACROSS)
         return passing()
+    if is_op(node, aten.index) and [val(x).ndim for x in args["indices"] if x] == [1]:
+        require(args["indices"][-1] is not None and axis != len(args["indices"]) - 1, _ACROSS)
+        return passing(indices=None)
     if is_op(node, aten.stack):
         require(axis != args["dim"] % rank, _ACROSS)
         return passing(axis - (args["dim"] % rank < axis))
@@ -164,6 +168,18 @@ def rule_for(node: Node, axis: int) -> Rule:
         require(not last, _ACROSS)
         return passing()
     raise Miss(_NO_RULE)
+
+
+def start_of_run(node: Node, axis: int) -> int | None:
+    """Where `node` starts in its input, if it only picks consecutive indices along `axis`."""
+    if is_op(node, SLICE):
+        _, dim, start, _, step = arguments(node).values()
+        return start if dim == axis and step == 1 and isinstance(start, int) else None
+    if is_op(node, aten.index) and isinstance(size := shape(source(node))[axis], int):
+        *skipped, chosen = arguments(node)["indices"]
+        if skipped == [None] * axis and chosen and shape(chosen) == (1,) and val(chosen).dtype == torch.int64:
+            return None if (index := number(chosen)) is None else int(index) % size
+    return None
 
 
 def gate_and_up(width: int, activation: str) -> Indices:
