@@ -9,7 +9,8 @@ from autodeploy import __version__
 from autodeploy.errors import ModelLoadError
 from autodeploy.serve.logprobs import Spellings
 from autodeploy.serve.sampling import read_defaults
-from support.engines import TOLERANCE, Gate, exactly, logits_of
+from support.chat_templates import TOOLS
+from support.engines import TOLERANCE, Gate, exactly, logits_of, start
 from support.servers import HI, NAME, Borrowed, Running, both_ways
 from support.vocabularies import BOS, byte_level, sentencepiece
 
@@ -283,3 +284,25 @@ def test_metrics_count_tokens_responses_and_times(server):
     status, text = server.fetch("/metrics")
     assert status == 200 and "# TYPE autodeploy_sequences_running gauge" in text
     assert (read() - before).tolist() == [10, 2, 3, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_model_without_a_tokenizer_serves_token_ids(model):
+    with start(model) as llm, Running(llm) as server:
+        reply = server.complete([5, 6], temperature=0, max_tokens=3, extra_body={"return_token_ids": True})
+        assert reply.choices[0].token_ids == llm.generate([5, 6], exactly(3)).outputs[0].token_ids
+        for request in (server.chat, lambda: server.complete([5, 6])):
+            with pytest.raises(openai.BadRequestError):
+                request()
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_a_real_model_answers_in_a_schema_and_calls_a_tool():
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with start("HuggingFaceTB/SmolLM2-135M-Instruct") as llm, Running(llm, {"temperature": 0}) as server:
+        reply = server.chat(question, **schema_format(TOOLS[0]["function"]["parameters"]))
+        assert json.loads(reply.choices[0].message.content)["city"] == "Paris"
+        question = [{"role": "user", "content": "Will it rain in Paris?"}]
+        (call,) = server.chat(question, tools=TOOLS[:1], tool_choice="required").choices[0].message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("rain", "Paris")
