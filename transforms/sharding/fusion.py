@@ -27,6 +27,8 @@ from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import code_line, record_match
 from autodeploy.transforms.sharding.rules import is_product
 
+_LINEAR_IN_A_SUM = (RESHAPE, aten.mul.Tensor, aten.sum.dim_IntList)
+
 
 def _only_from(node: Node, target: object, through: tuple[object, ...] = (RESHAPE,)) -> Node | None:
     """The call of `target` that `node` comes from `through` other ops, if nothing else reads any of them."""
@@ -70,7 +72,7 @@ def _merge_small(gm: GraphModule) -> Report:
 def _merge_added(gm: GraphModule) -> Report:
     report = Report()
     for total in calls(gm, aten.add.Tensor):
-        sums = [_only_from(x, all_reduce, (RESHAPE, aten.mul.Tensor)) for x in total.args]  # type: ignore[arg-type]
+        sums = [_only_from(x, all_reduce, _LINEAR_IN_A_SUM) for x in total.args]  # type: ignore[arg-type]
         if not all(sums):
             continue
         before, emit = [code_line(node) for node in (*filter(None, sums), total)], Builder(total.next)

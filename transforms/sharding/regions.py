@@ -11,7 +11,20 @@ import networkx as nx
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
-from autodeploy.transforms.graph import CAST, aten, is_op, is_pointwise, is_static, placeholders, shape, source, val
+from autodeploy.transforms.graph import (
+    CAST,
+    ancestors,
+    args_of,
+    aten,
+    is_op,
+    is_pointwise,
+    is_static,
+    is_tensor,
+    placeholders,
+    shape,
+    source,
+    val,
+)
 from autodeploy.transforms.rewrite import Miss
 from autodeploy.transforms.sharding.rules import is_product, rule_for
 
@@ -44,10 +57,16 @@ class Region(NamedTuple):
 
 
 def token_embeddings(gm: GraphModule) -> list[Node]:
-    """Look-ups of the graph's first input in a weight."""
+    """Look-ups in a weight of the graph's first input, or of integers computed from it, if they pick among many."""
+
+    def is_integer(node: Node) -> bool:
+        return is_tensor(node) and not val(node).is_floating_point()
+
     ids = placeholders(gm.graph)[0]
     lookups = gm.graph.find_nodes(op="call_function", target=aten.embedding.default)
-    return [node for node in lookups if node.args[1] is ids and is_static(source(node))]
+    learned = (node for node in lookups if is_static(source(node)) and not is_integer(node))
+    tall = (node for node in learned if node.args[1] is ids or shape(source(node))[0] > shape(source(node))[1])
+    return [node for node in tall if ids in ancestors([args_of(node)[1]], is_integer)]
 
 
 def find_regions(gm: GraphModule) -> list[Region]:
