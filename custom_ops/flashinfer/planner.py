@@ -67,7 +67,8 @@ class Planner:
         self._kinds, self._page_size, self._everything = kinds, sizes.page_size, everything
         self._has_graphs, self._is_warm = sizes.largest_graph > 0, False
         self._prompt_backend = "fa3" if target.capability == 90 else "fa2"
-        scratch = max(_scratch_bytes(kind, sizes.largest_graph, device) for kind in kinds) if everything else 2**20
+        largest_graph = sizes.largest_graph if everything else 0
+        scratch = max(_scratch_bytes(kind, largest_graph, device) for kind in kinds)
         self._scratch = torch.zeros(scratch, dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[Kind, str, int], Any] = {}
         self._shared: dict[Kind, tuple[Tensor, Tensor]] = {}

@@ -142,9 +142,9 @@ def _mix_gemv(
     for start in tl.static_range(0, K, BK):
         live = (k < K - start) & (expert >= 0)[:, :, None]
         tile = tl.load(weight + row[:, :, None] * K + start + k, live, 0.0, eviction_policy="evict_first")
-        values = tl.load(x + pair[:, None, None] * K + start + k, live, 0.0)
+        values = tl.load(x + pair[:, None, None] * K + start + k, k < K - start, 0.0)
         sums += tile.to(tl.float32) * values.to(tl.float32)
-    results = tl.sum(sums, 2)
+    results = tl.where(expert >= 0, tl.sum(sums, 2), 0.0)  # another rank's line of x holds anything
     if bias is not None:
         results += tl.load(bias + row, expert >= 0, 0.0).to(tl.float32)
     result = tl.sum(results * tl.load(shares + pair, choice < CHOICES, 0.0).to(tl.float32)[:, None], 0)
