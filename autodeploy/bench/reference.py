@@ -10,7 +10,9 @@ from autodeploy.bench.protocol import Request
 _HERE = Path(__file__).parent
 TUNED = ("llama-3.1-8b", "llama-3.2-1b", "qwen3-0.6b", "qwen3-30b-a3b")
 OTHERS = ("gemma-2-2b", "qwen2.5-7b", "olmoe-1b-7b")
-MODELS = {name: _HERE / "models" / name for name in (*TUNED, *OTHERS)}
+DESIGNS = ("qwen3.5-9b-16", "deepseek-v2-lite-12")
+"""At full width, with that many layers."""
+MODELS = {name: _HERE / "models" / name for name in (*TUNED, *OTHERS, *DESIGNS)}
 """Each folder holds a config and no weights."""
 _IDS = range(1000, 100_000)
 

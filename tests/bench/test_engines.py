@@ -90,6 +90,7 @@ def test_only_the_cold_start_compiles(bench, tiny):
     [
         ("rates -m qwen3-30b-a3b", 4),
         ("long", 1),
+        ("designs -m deepseek-v2-lite-12", 2),
         ("startup", 2),
         ("host", 2),
         ("sampling", 3),

@@ -8,6 +8,7 @@
     rates     output tokens/s through `LLM.generate`, beside vLLM, the card's limit and the target
     others    the same for three shapes that have no figure from vLLM
     long      a 32,000-token prompt, and shorter ones, with each attn_backend that is installed (llama-3.1-8b)
+    designs   decode steps of a recurrent hybrid and of latent attention, beside the bandwidth limit
     startup   process start to first token, cold and warm, on a checkpoint that it writes (llama-3.1-8b: 16 GB)
     host      the host's time per decode step at 2,000 running, with and without 100,000 waiting (llama-3.2-1b)
     sampling  `short` with sampling, and with detokenising, against greedy (qwen3-0.6b)
@@ -31,8 +32,8 @@ import typer
 import yaml
 
 from autodeploy.bench.child import run_in_child
-from autodeploy.bench.reference import OTHERS, TUNED, WORKLOADS
-from autodeploy.bench.reproduce import cpu, host, rates, soak, starts
+from autodeploy.bench.reference import DESIGNS, OTHERS, TUNED, WORKLOADS
+from autodeploy.bench.reproduce import cpu, designs, host, rates, soak, starts
 from autodeploy.bench.reproduce.job import Job, print_row
 from autodeploy.errors import AutoDeployError
 from autodeploy.validation import choice
@@ -48,6 +49,7 @@ SECTIONS = {
     "rates": Section(rates.measure, rates.COLUMNS, TUNED),
     "others": Section(rates.measure, rates.COLUMNS, OTHERS),
     "long": Section(rates.measure_long_prompt, rates.LONG_COLUMNS, ("llama-3.1-8b",)),
+    "designs": Section(designs.measure, designs.COLUMNS, DESIGNS),
     "startup": Section(starts.measure, starts.COLUMNS, ("llama-3.1-8b",)),
     "host": Section(host.measure, host.COLUMNS, ("llama-3.2-1b",)),
     "sampling": Section(rates.measure_sampling, rates.SAMPLING_COLUMNS, ("qwen3-0.6b",)),

@@ -46,6 +46,10 @@ class Job:
         if not (self.small and model.is_reference):
             return model
         config = {key: _SMALL_CONFIG.get(key, value) for key, value in model.config.items()}
+        if "layer_types" in config:
+            config["layer_types"] = config["layer_types"][-config["num_hidden_layers"] :]
+        if "kv_lora_rank" in config:
+            config["num_key_value_heads"] = config["num_attention_heads"]
         (self.scratch / "config.json").write_text(json.dumps(config))
         return open_model(self.name, str(self.scratch))
 
