@@ -1,47 +1,127 @@
-"""Tries a tiny model of every causal LM type in transformers: python tests/census.py [TYPE...]
+"""Runs a tiny model of every causal LM type in transformers through the engine: a mixed batch, in chunks, padded.
 
 Each must equal transformers or be refused with a reason. Exits with 1 if any is wrong or crashes.
 """
 
+import argparse
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
+import torch
 import transformers
 
-from autodeploy import AutoDeployError
+from autodeploy import UnsupportedModelError, transforms
+from autodeploy import custom_ops as ops
 from autodeploy.errors import first_line
-from support.engines import assert_follows, logits_of, start
+from support.engines import assert_follows, logits_of, random_prompts, start
+from support.kinds import compiling, count
 from support.tiny_models import MODEL_TYPES, tiny_model
+
+DOCUMENT, HEADING = Path(__file__).parents[1] / "docs" / "models.md", "## Every type\n"
+OPTIONS = {
+    "max_num_tokens": 16,
+    "max_batch_size": 4,
+    "cuda_graph_config": {},
+    "kv_cache_config": {"tokens_per_block": 4},
+    "compile_cache": False,
+}
+LAYERS = {
+    ops.paged_attention: "attention",
+    ops.latent_attention: "latents",
+    ops.paged_select_keys: "sparse",
+    ops.cached_conv: "convolution",
+    ops.cached_recurrence: "recurrence",
+    ops.moe: "experts",
+    ops.expert_linear: "unfused experts",
+}
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    """equal, refused, no reference, WRONG or CRASHED"""
+    reason: str = ""
+    layers: str = ""
+    fusions: str = ""
+
+
+def is_causal(model):
+    (tokens,) = random_prompts(12)
+    return torch.allclose(logits_of(model, tokens)[:6], logits_of(model, tokens[:6] + tokens[:6])[:6], atol=1e-4)
 
 
 def outcome(model_type):
     with tempfile.TemporaryDirectory() as folder:
         try:
             model = tiny_model(model_type, attn_implementation="eager")
-            logits_of(model, [3, 4, 5])
+            causal = is_causal(model)
             model.save_pretrained(folder)
         except Exception as error:
-            return "no reference", first_line(error)
+            return Outcome("no reference", " ".join(first_line(error).split(". ")[0].split()).rstrip(":"))
+        reports, run_passes = [], transforms.run_passes
+        recording = mock.patch.object(
+            transforms, "run_passes", lambda *args, **kwargs: reports.extend(run_passes(*args, **kwargs)) or reports
+        )
         try:
-            with start(folder, max_num_tokens=16, kv_cache_config={"tokens_per_block": 4}, compile_cache=False) as llm:
+            with recording, compiling() as compiled, start(folder, **OPTIONS) as llm:
                 assert_follows(model, llm, lengths=(1, 9, 40), new_tokens=4)
+        except UnsupportedModelError as error:
+            reason = str(error).partition("this model: ")[2].split(". ")[0].rstrip(".") or str(error)
+            return Outcome("refused", reason if causal else f"Not causal in transformers. {reason}")
         except Exception as error:
-            if isinstance(error, AutoDeployError) and not isinstance(error, RuntimeError):
-                return "refused", first_line(error)
-            return "WRONG" if "Not equal to tolerance" in str(error) else "CRASHED", " ".join(str(error).split())
-    return "equal", ""
+            return Outcome(
+                "WRONG" if "Not equal to tolerance" in str(error) else "CRASHED", " ".join(str(error).split())
+            )
+    layers = (name for op, name in LAYERS.items() if count(compiled[0], op))
+    fusions = (report.name.removeprefix("fuse_") for report in reports if report.matches and "fuse_" in report.name)
+    return Outcome("equal", "", ", ".join(layers), ", ".join(fusions))
 
 
-if __name__ == "__main__":
+def tables(outcomes):
+    def table(verdict, *columns):
+        rows = (
+            (f"`{name}`", *(getattr(x, c) for c in columns)) for name, x in outcomes.items() if x.verdict == verdict
+        )
+        lines = [("Type", *map(str.capitalize, columns)), ("---",) * (1 + len(columns)), *rows]
+        return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
+
+    counts = Counter(x.verdict for x in outcomes.values())
+    return (
+        f"{HEADING}\nOf the {len(outcomes)} types in transformers {transformers.__version__}, {counts['equal']} equal "
+        f"it, {counts['refused']} are refused, and {counts['no reference']} have no tiny model to compare with.\n\n"
+        f"### Equal\n\nFusions are the [`fuse_` passes](passes.md#the-pipeline) that applied.\n\n"
+        f"{table('equal', 'layers', 'fusions')}\n### Refused\n\n{table('refused', 'reason')}\n"
+        f"### Not compared\n\n{table('no reference', 'reason')}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("types", nargs="*", default=[], help="model types (default: all)")
+    choice.add_argument("--write", action="store_true", help=f"rewrite the tables in docs/{DOCUMENT.name}")
+    arguments = parser.parse_args()
+    if unknown := sorted(set(arguments.types) - set(MODEL_TYPES)):
+        parser.error(f"{unknown[0]} is not a causal LM type in transformers {transformers.__version__}")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    counts = Counter()
-    for name in sys.argv[1:] or MODEL_TYPES:
-        verdict, reason = outcome(name)
-        counts[verdict] += 1
-        print(name, verdict, reason[:240], sep="\t", flush=True)
+    outcomes = {}
+    for name in arguments.types or sorted(MODEL_TYPES):
+        outcomes[name] = outcome(name)
+        print(name, *(cell[:400] for cell in outcomes[name]), sep="\t", flush=True)
+    counts = Counter(x.verdict for x in outcomes.values())
     print(dict(counts))
-    sys.exit(bool(counts["WRONG"] or counts["CRASHED"]))
+    if failed := bool(counts["WRONG"] or counts["CRASHED"]):
+        return failed
+    if arguments.write:
+        DOCUMENT.write_text(DOCUMENT.read_text().partition(HEADING)[0] + tables(outcomes))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

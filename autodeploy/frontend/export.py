@@ -18,6 +18,7 @@ from torch.fx.graph import CodeGen
 from autodeploy import custom_ops as ops
 from autodeploy.errors import AutoDeployError, UnsupportedModelError, first_line
 from autodeploy.frontend import interfaces, key_mapping
+from autodeploy.frontend.branches import Branches
 from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
@@ -144,7 +145,7 @@ class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.add_module(_ROOT, model)
-        self.passes_positions = True
+        self.passes_positions, self.branches = True, Branches()
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
         # Without a mask, transformers looks for packed sequences in the positions.
@@ -153,7 +154,7 @@ class _Logits(nn.Module):
         if position_ids is not None:  # one length, also where the model ignores its positions
             torch._check(position_ids.shape[1] == input_ids.shape[1])
         position_ids = position_ids if self.passes_positions else None
-        with EveryExpert():
+        with EveryExpert(), self.branches.watching(model, input_ids.shape[1]):
             return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
 
 
@@ -175,26 +176,28 @@ def _trace(model: Any, length: int) -> GraphModule:
     dynamic = {1: torch.export.Dim.DYNAMIC}
     with interfaces.tracing(model), torch.no_grad():
         try:
-            wrapper.passes_positions = _counts_from_zero(wrapper, *example)
             with _quiet_export():
                 program = torch.export.export(wrapper, example, dynamic_shapes=(dynamic, dynamic))
+                if not _counts_from_zero(wrapper, *example):
+                    wrapper.passes_positions, wrapper.branches = False, Branches()
+                    program = torch.export.export(wrapper, example, dynamic_shapes=(dynamic, dynamic))
                 gm = _unwrapped(program.module(check_guards=False))
         except AutoDeployError:
             raise
         except Exception as error:
-            raise UnsupportedModelError(f"Cannot export this model: {_culprit(error)}.") from error
+            raise UnsupportedModelError(f"Cannot export this model: {_culprit(error, wrapper.branches)}.") from error
 
     resolve_masks(gm, length)
     interfaces.require_weights_unread(gm)
-    _require_every_length(gm, length)
+    wrapper.branches.require_every_length(gm, length)
     gm.recompile()
     return gm
 
 
-def _culprit(error: Exception) -> str:
+def _culprit(error: Exception, branches: Branches) -> str:
     """The innermost model code that was running, and what went wrong."""
     if "Constraints violated" in str(error):
-        return "its graph depends on the number of tokens, as a Python loop over them does"
+        return f"{branches.fixed_by or 'its graph'} depends on the number of tokens, as a Python loop over them does"
     place, trace = "its forward", error.__traceback__
     while trace is not None:
         if isinstance(module := trace.tb_frame.f_locals.get("self"), nn.Module):
@@ -220,22 +223,6 @@ def _unwrapped(module: GraphModule) -> GraphModule:
             paths = {key: (path.removeprefix(_ROOT).lstrip("."), kind) for key, (path, kind) in stack.items()}
             node.meta["nn_module_stack"] = paths
     return GraphModule(attributes, graph)
-
-
-def _require_every_length(gm: GraphModule, length: int) -> None:
-    """Python that branches on the length is traced for one side only, and leaves a guard."""
-    tokens = val(placeholders(gm.graph)[0]).shape[1].node
-    guards = {tokens.shape_env.replace(guard.expr) for guard in tokens.shape_env.guards}
-    guards = {guard for guard in guards if guard.free_symbols == {tokens.expr}}
-    longest = length - 1  # a sequence's last token is never an input
-    lengths = {*range(2, min(longest, 66)), *(2**power for power in range(1, longest.bit_length())), longest} - {0, 1}
-    for count in sorted(lengths):
-        if (broken := next((guard for guard in guards if not guard.subs(tokens.expr, count)), None)) is not None:
-            condition = str(broken).replace(str(tokens.expr), "length")
-            raise UnsupportedModelError(
-                f"Cannot compile this model: its code takes another path unless {condition}, which fails at a length "
-                f"of {count}. If a lower max_seq_len satisfies it, set that."
-            )
 
 
 class _SeenEnough(Exception):
