@@ -48,6 +48,11 @@ class Network(NamedTuple):
     activation: Activation
     ups: list[list[Projection]]
     down: list[Projection]
+    numbers: list[int]
+    """Whose each projection is. A loop over a token's choices, and then over experts, has each expert several times."""
+
+    def once(self, layer: Sequence[Projection]) -> list[Projection]:
+        return [layer[self.numbers.index(number)] for number in range(max(self.numbers) + 1)]
 
 
 class Wiring(NamedTuple):
@@ -177,7 +182,7 @@ def _choices(tokens: int, k: int, count: int, generator: torch.Generator) -> Ite
 
 
 def _stand_in_for(
-    layer: Sequence[Projection], count: int, given: dict[Node, Any], generator: torch.Generator
+    layer: Sequence[Projection], network: Network, count: int, given: dict[Node, Any], generator: torch.Generator
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Puts stand-ins for a layer's products into `given`. Returns what they should make of rows and their experts."""
     (outputs, inputs), first = layer[0].product.sizes, layer[0].product.node
@@ -185,9 +190,10 @@ def _stand_in_for(
     seeded = torch.Generator().manual_seed(zlib.crc32(first.name.encode()))
     normal = functools.partial(torch.randn, dtype=torch.float64, generator=seeded)
     stand_in, biases = _StandIn(normal(count, outputs), normal(inputs) / inputs**0.5), []
-    for expert, (product, bias, _) in enumerate(layer):
+    for expert, (product, _, _) in zip(network.numbers, layer, strict=True):
         given[product.node] = functools.partial(stand_in.run, product, expert, arguments(product.node).get("bias"))
         given |= dict.fromkeys(_weight_nodes(product), lambda values: None) | {product.weight.stored: None}
+    for _, bias, _ in network.once(layer):
         biases += [given.setdefault(bias, random_like(bias, generator))] if bias else []
     offsets = torch.stack(biases).view(count, outputs) if biases else torch.zeros(count, outputs)
     columns = list(layer[0].columns)
@@ -213,7 +219,7 @@ def _agrees(root: Node, nodes: list[Node], mixture: Mixture, network: Network, w
     generator, count = torch.Generator().manual_seed(0), mixture.count
     inputs = filter(None, (wiring.x, wiring.weights, wiring.base))
     given: dict[Node, Any] = {node: random_like(node, generator) for node in inputs}
-    *ups, down = (_stand_in_for(layer, count, given, generator) for layer in (*network.ups, network.down))
+    *ups, down = (_stand_in_for(layer, network, count, given, generator) for layer in (*network.ups, network.down))
     fixed = [node for node in inputs_of(nodes) if node not in given and (is_static(node) or _is_blank(node))]
     given |= {node: _fixed_value(node) for node in fixed}
 

@@ -7,7 +7,7 @@ from autodeploy.transforms.activation import replace_activations
 from autodeploy.transforms.dispatch import Network, find_wiring
 from autodeploy.transforms.driver import graph_pass
 from autodeploy.transforms.experts import stacked_parameters
-from autodeploy.transforms.graph import arguments, aten, calls, numel, shape, source, val
+from autodeploy.transforms.graph import ancestors, arguments, aten, calls, is_op, numel, shape, source, val
 from autodeploy.transforms.mixture import CHOOSING, Mixture, find_mixture
 from autodeploy.transforms.normalise import simplify
 from autodeploy.transforms.pattern import Pattern, capture, casts, op
@@ -26,6 +26,10 @@ def _expert_chain() -> Pattern:
 
 def _fuse_chain(match: Match) -> Node | None:
     hidden, experts, emit = match["hidden"], match["experts"], match.emit
+    if not any(
+        is_op(x, ops.expert_linear) for x in ancestors([hidden], lambda x: not is_op(x, ops.attention) and x > experts)
+    ):
+        return None  # experts around attention
     require(hidden.target is ops.activate, "its activation is not a known one")
     product, activation = hidden.args
     require(product.target is ops.expert_linear and product.args[1] is experts, "its products use different experts")
@@ -43,8 +47,14 @@ def _network(mixture: Mixture) -> Network:
     activations, ups = zip(*(expert.identify() for expert in mixture.experts), strict=True)
     require(len(set(activations)) == 1 and len(set(map(len, ups))) == 1, "its experts have different activations")
     down = [expert.down for expert in mixture.experts]
-    network = Network(activations[0], [list(layer) for layer in zip(*ups, strict=True)], down)
-    for layer in (*network.ups, down):
+    owned = [
+        tuple((p.weight.stored, p.weight.transposed, p.inputs_last, bias, columns) for p, bias, columns in (*up, last))
+        for up, last in zip(ups, down, strict=True)
+    ]
+    repeated = len(owned) == mixture.k * len(distinct := list(dict.fromkeys(owned)))
+    numbers = list(map(distinct.index, owned) if repeated else range(len(owned)))
+    network = Network(activations[0], [list(layer) for layer in zip(*ups, strict=True)], down, numbers)
+    for layer in map(network.once, (*network.ups, down)):
         kinds = {
             (shape(p.weight.stored), val(p.weight.stored).dtype, p.inputs_last, bias and shape(bias), columns)
             for p, bias, columns in layer
@@ -79,8 +89,8 @@ def _fuse_mixture(match: Match, mixture: Mixture) -> Node:
     experts = emit.reshape(mixture.ids, (tokens, mixture.k))
     weights = emit.reshape(weights, (tokens, mixture.count if dense else mixture.k))
     weights = emit(aten.gather.default, weights, 1, experts) if dense else weights
-    up, up_bias = stacked_parameters(emit, network.ups, mixture.count)
-    down, down_bias = stacked_parameters(emit, [network.down], mixture.count)
+    up, up_bias = stacked_parameters(emit, list(map(network.once, network.ups)), mixture.count)
+    down, down_bias = stacked_parameters(emit, [network.once(network.down)], mixture.count)
     dtypes = {val(tensor).dtype for tensor in (x, up, down, up_bias, down_bias) if tensor}
     require(len(dtypes) == 1, "its experts mix dtypes")
     x = emit.reshape(x, (tokens, mixture.width))

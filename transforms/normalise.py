@@ -206,6 +206,8 @@ def _slice(node: Node, emit: Builder) -> Node | None:
 
 def _split_piece(node: Node, emit: Builder) -> Node | None:
     split, index = source(node), args_of(node)[1]
+    if is_op(split, aten.tensor_split) and shape(node) == shape(source(split)):
+        return source(split)
     if not is_op(split, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind):
         return None
     axis = arguments(split)["dim"] % val(source(split)).ndim

@@ -13,6 +13,8 @@ from autodeploy.transforms.probe import number
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, require, rewrite
 
+_NEGLIGIBLE_LENGTH = 1e-12  # a floor this low differs from an epsilon only for rows that are as good as zero
+
 
 def _constant(name: str) -> Pattern:
     return capture(name, where=lambda value: number(value) is not None)
@@ -33,8 +35,12 @@ def _pattern() -> Pattern:
     root = reshapes(casts(root | op(aten.add, root, _constant("late_eps"))))
     inverse = reshapes(casts(op(aten.rsqrt, variance) | op(aten.pow, variance, -0.5) | op(aten.reciprocal, root)))
 
+    floored = capture("per_row", op(aten.clamp_min, length, _constant("floor")))
+
     def normed(rows: Pattern) -> Pattern:
-        return casts(op(aten.mul, rows, capture("per_row", inverse)) | op(aten.div, rows, capture("per_row", root)))
+        unit = op(aten.div, rows, op(aten.expand, floored, ANY) | floored)  # F.normalize
+        usual = op(aten.mul, rows, capture("per_row", inverse)) | op(aten.div, rows, capture("per_row", root))
+        return casts(usual | op(aten.mul, casts(unit), _constant("gain")) | unit)
 
     builtin = casts(op(aten.rms_norm, x, capture("sizes"), capture("own_weight"), capture("own_eps")))
     weight = capture("weight", where=lambda node: is_tensor(node) and is_static(node))
@@ -48,6 +54,11 @@ def _require_mean_of_each_row(match: Match) -> None:
     require(last, "its mean is not over the last axis")
     require(shape(match["per_row"]) == (*rows, 1), "it does not scale each row by its own mean")
     require("late_eps" not in match.captures, "its epsilon is outside the square root")
+    if "floor" in match.captures:
+        gain = number(match.get("gain", 1))
+        exact = isinstance(width, int) and gain and math.isclose(gain, width**0.5, rel_tol=1e-6)
+        require(exact, f"it scales {width} features to a length of {gain:g}")
+        require(0 <= (number(match["floor"]) or 0) <= _NEGLIGIBLE_LENGTH, "it has a least length, and no epsilon")
     if match.captures.keys() & {"divisor", "factor"}:
         count = number(match.get("divisor")) or 1 / (number(match.get("factor")) or math.inf)
         count *= abs(count) if "scaled_length" in match.captures else 1
@@ -70,6 +81,7 @@ def _replace(match: Match) -> Node | None:
         eps = default_eps if match["own_eps"] is None else match["own_eps"]
     else:
         _require_mean_of_each_row(match)
+        eps = eps or (number(match.get("floor")) or 0.0) ** 2 / (width if "floor" in match.captures else 1)
     if weight is not None:
         per_feature = val(weight).numel() == width and shape(weight)[-1:] == (width,) and val(weight).ndim <= rank
         require(per_feature, "its weight is not one number per feature")

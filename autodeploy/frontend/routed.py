@@ -22,14 +22,16 @@ class EveryExpert(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._hits: Any = None
-        self._picks = 0
+        self._picks = self._choices = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "nonzero" and args[0] is self._hits and not (kwargs or {}).get("as_tuple"):
-            return self._visit(len(args[0]))
+            return self._visit(min(len(args[0]), self._choices or len(args[0])))  # a spare class is never chosen
         self._picks += name in ("where", "nonzero") and len(args) == 1
         result = func(*args, **(kwargs or {}))
+        if name == "topk":
+            self._choices = size if isinstance(size := args[0].shape[-1], int) else 0
         if name in ("greater", "gt", "__gt__") and isinstance(args[-1], int) and args[-1] == 0:
             counts = result.ndim == 1 and isinstance(result.shape[0], int) and not args[0].is_floating_point()
             self._hits = result if counts else None

@@ -98,13 +98,20 @@ def _refuse(name: str, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"Cannot compile this model: its `{name}` {reason}.")
 
 
+def _layers(function: Any) -> list[Any]:
+    """Its outermost wrapper, and the torch code inside. With the `kernels` package, a module holds the wrapper."""
+    if isinstance(function, torch.nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return [function, inspect.unwrap(function)]
+
+
 @contextmanager
 def standing_in(files: set[Any]) -> Iterator[None]:
     """Replace the functions in these modelling files, for this thread. One that the user has replaced stays."""
     thread, checks = threading.get_ident(), {}
 
     def replacement(name: str, original: Any) -> Callable[..., Any]:
-        plain, (ours, shapes) = inspect.unwrap(original), _STAND_INS[name]
+        plain, (ours, shapes) = _layers(original)[-1], _STAND_INS[name]
         signature = inspect.signature(plain)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -125,7 +132,7 @@ def standing_in(files: set[Any]) -> Iterator[None]:
 
     with _patching:
         found = [(file, name, vars(file)[name]) for file in files for name in _STAND_INS if name in vars(file)]
-        found = [entry for entry in found if not (is_foreign(entry[2]) or is_foreign(inspect.unwrap(entry[2])))]
+        found = [entry for entry in found if not any(map(is_foreign, _layers(entry[2])))]
         for file, name, original in found:
             setattr(file, name, replacement(name, original))
         try:

@@ -69,6 +69,15 @@ def index_add_loop(m, x, ids, weights):
     return out
 
 
+def slots_then_experts(m, x, ids, weights):
+    out = torch.zeros_like(x)
+    for slot in range(ids.shape[1]):
+        for e in range(EXPERTS):
+            (token,) = torch.where(ids[:, slot] == e)
+            out.index_add_(0, token, one_expert(m, e, x[token]) * weights[token, slot, None])
+    return out
+
+
 def index_put_loop(m, x, ids, weights):
     out = x.clone()
     for e in range(EXPERTS):
@@ -120,6 +129,7 @@ def grouped(m, x, ids, weights):
 
 SPELLINGS = [
     *(masked_loop, scattered_loop, stacked_loop, index_add_loop, index_put_loop, dense_bmm, dense_einsum),
+    slots_then_experts,
     *(three_way_einsum, dense_then_gather, gathered_einsum, gathered_bmm),
 ]
 

@@ -1,0 +1,65 @@
+"""What the front end stands in for, and multimodal checkpoints."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForImageTextToText
+
+import autodeploy
+from autodeploy import OptionError, UnsupportedModelError
+from autodeploy import custom_ops as ops
+from autodeploy.transforms import absorb_latents, insert_cache, match_attention, match_rope, run_passes
+from support.engines import assert_follows, logits_of, small_model, start
+from support.graphs import outcome, token_inputs
+from support.kinds import compiling, count
+from support.tiny_models import randomize, tiny_config
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "llama4", "mistral3", "qwen3_5"])
+def test_the_text_model_of_a_multimodal_checkpoint(model_type, tmp_path):
+    model = AutoModelForImageTextToText.from_config(tiny_config(model_type), attn_implementation="eager")
+    randomize(model.eval()).save_pretrained(tmp_path)
+    with compiling() as compiled, start(tmp_path) as llm:
+        assert_follows(model, llm, lengths=(2, 20), new_tokens=2)
+        with pytest.raises(OptionError, match="multi_modal_data"):
+            llm.generate({"prompt_token_ids": [3], "multi_modal_data": {"image": []}})
+    assert "vis" not in repr(compiled[0].recipes)
+
+
+def test_layers_that_share_keys_share_a_cache():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "global_head_dim": 32, "sliding_window": 8}
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    config = transformers.Gemma4TextConfig(vocab_size=256, vocab_size_per_layer_input=256, **sizes, **layers)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
+    with compiling() as compiled, start(model, max_num_tokens=7) as llm:
+        assert_follows(model, llm, lengths=(2, 20), new_tokens=2)
+    assert (count(compiled[0], ops.paged_attention), len(compiled[0].cache_layout.layers)) == (4, 2)
+
+
+def test_a_scan_that_computes_something_else_is_refused(monkeypatch):
+    model, source = small_model("qwen3_next"), transformers.models.qwen3_next.modeling_qwen3_next
+    scan = source.torch_chunk_gated_delta_rule
+    monkeypatch.setattr(source, "l2norm", lambda x, dim, eps: x)
+    with pytest.raises(UnsupportedModelError, match="`torch_chunk_gated_delta_rule` does not compute"):
+        autodeploy.export(model)
+    assert source.torch_chunk_gated_delta_rule is scan
+
+
+@pytest.mark.parametrize("model_type", ["kimi_linear", "deepseek_v32"])
+def test_the_graph_equals_the_model_after_every_pass(model_type):
+    model, inputs = small_model(model_type), token_inputs()
+    gm = autodeploy.export(model)
+    torch.testing.assert_close(gm(*inputs)[0], logits_of(model, inputs[0][0].tolist()), atol=1e-4, rtol=0)
+    reports = run_passes(gm, [match_rope, match_attention, absorb_latents, insert_cache], verify=inputs)
+    assert outcome(reports[2]) == (1 if model_type == "kimi_linear" else 2, [])
+
+
+def test_a_position_table_with_an_offset_bounds_the_context():
+    with compiling() as compiled, start(small_model("roberta", max_position_embeddings=34, pad_token_id=1)):
+        assert compiled[0].max_seq_len == 32
