@@ -41,6 +41,7 @@ from autodeploy.transforms.graph import (
     val,
 )
 from autodeploy.transforms.probe import evaluate_at
+from autodeploy.transforms.unwrap import inline_grad_regions
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import load_weights
 from autodeploy.weights.recipes import Recipe
@@ -187,6 +188,7 @@ def _trace(model: Any, length: int) -> GraphModule:
         except Exception as error:
             raise UnsupportedModelError(f"Cannot export this model: {_culprit(error, wrapper.branches)}.") from error
 
+    inline_grad_regions(gm)
     resolve_masks(gm, length)
     interfaces.require_weights_unread(gm)
     wrapper.branches.require_every_length(gm, length)
