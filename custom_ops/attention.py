@@ -33,6 +33,16 @@ def visible_keys(
     return visible if window is None else visible & (key_positions > query_positions - window)
 
 
+def position_bias(queries: Tensor, keys: Tensor, slopes: Tensor | None, by_distance: Tensor | None) -> Tensor | None:
+    """What `attention`'s `slopes` and `distance_bias` add to the scores of queries and keys at these positions."""
+    bias = None if slopes is None else slopes[:, None, None] * (keys - queries)
+    if by_distance is None:
+        return bias
+    table = torch.nn.functional.pad(widen(by_distance).transpose(1, 2), (0, 1))
+    looked_up = table.gather(3, (queries - keys).clamp(0, table.shape[3] - 1).expand(*table.shape[:3], -1))
+    return looked_up if bias is None else looked_up + bias
+
+
 def among(indices: Tensor, num_keys: int) -> Tensor:
     """(batch, queries, count) positions, of which -1 is none, as a (batch, 1, queries, keys) mask."""
     chosen = indices.new_zeros((*indices.shape[:2], num_keys + 1), dtype=torch.bool)
@@ -85,6 +95,7 @@ def attention(
     chunk: int | None = None,
     slopes: Tensor | None = None,
     indices: Tensor | None = None,
+    distance_bias: Tensor | None = None,
 ) -> Tensor:
     """Attention on (batch, tokens, heads, size) operands. Consecutive query heads share a key and value head.
 
@@ -93,6 +104,7 @@ def attention(
 
     Causal attention may also keep within each `chunk` of positions, and lower each score by the distance to its key
     times the head's entry in `slopes` (ALiBi). With `indices` from `select_keys`, a query sees only those keys.
+    `distance_bias` is (batch, tokens, heads, extent): what a query adds to a score, by the distance to the key.
     """
     visible, bias = (mask, None) if mask is not None and mask.dtype == torch.bool else (None, mask)
     if causal:
@@ -101,8 +113,8 @@ def attention(
         visible = earlier if visible is None else visible & earlier
         if indices is not None:
             visible = visible & among(indices, len(keys))
-        if slopes is not None:
-            bias = slopes[:, None, None] * (keys - queries[:, None]) + (0 if bias is None else bias)
+        if (positional := position_bias(queries[:, None], keys, slopes, distance_bias)) is not None:
+            bias = positional if bias is None else positional + bias
     out = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, softcap, sinks, visible, bias)
     return out.transpose(1, 2).contiguous()
 
@@ -118,7 +130,8 @@ def head_major_attention(
     sinks: Tensor | None,
     chunk: int | None = None,
     indices: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Causal attention as an attention interface is called: heads before tokens going in, after them coming out."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return REFERENCES[attention](q, k, v, scale, True, window, softcap, sinks, None, chunk, None, indices)
+    return REFERENCES[attention](q, k, v, scale, True, window, softcap, sinks, bias, chunk, None, indices)

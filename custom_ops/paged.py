@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention import attend, attention_fake, rope, visible_keys
+from autodeploy.custom_ops.attention import attend, attention_fake, position_bias, rope, visible_keys
 from autodeploy.custom_ops.norm import rms_norm
 from autodeploy.custom_ops.registry import REFERENCES, define_op
 from autodeploy.custom_ops.step import Step
@@ -59,6 +59,7 @@ def paged_attention(
     norm_eps: float = 0.0,
     chunk: int | None = None,
     slopes: Tensor | None = None,
+    distance_bias: Tensor | None = None,
 ) -> Tensor:
     """Append `k` and `v` to the cache, then attend causally. Operands are (1, tokens, heads, size).
 
@@ -78,7 +79,8 @@ def paged_attention(
 
     out = q.new_zeros((*q.shape[:2], v.shape[-1]))
     for tokens, slots, visible, query_positions, key_positions in plan.parts:
-        bias = None if slopes is None else slopes[:, None, None] * (key_positions - query_positions)
+        by_distance = None if distance_bias is None else distance_bias[0, tokens]
+        bias = position_bias(query_positions, key_positions, slopes, by_distance)
         keys, values = read_slots(k_cache, slots), read_slots(v_cache, slots)
         result = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible, bias)
         out[tokens] = result.transpose(1, 2)

@@ -18,6 +18,7 @@ KINDS = {  # a model type, changes to its config (None: keep all layers), and th
     "chosen keys": ("deepseek_v32", {}, {ops.latent_attention: 2, ops.paged_select_keys: 2}),
     "ALiBi": ("bloom", {"n_head": 8}, {ops.paged_attention: 2}),
     "ALiBi from a table": ("mpt", {}, {ops.paged_attention: 2}),
+    "a bias by distance": ("inkling_text", {"log_scaling_n_floor": 4}, {ops.paged_attention: 2}),
     "chunks, and weighted inputs": ("llama4_text", {"floor_scale": 4}, {ops.paged_attention: 2, ops.moe: 2}),
     "positions from the length": ("bart", {}, {ops.cached_recurrence: 0}),
     "positions from a count": ("roberta", {"pad_token_id": 7}, {ops.cached_recurrence: 1}),

@@ -27,6 +27,7 @@ from autodeploy.transforms.heads import SWAP, batch_and_heads, share_repeated_he
 from autodeploy.transforms.masks import Causality, Term, emit_mask, zero_blind_queries
 from autodeploy.transforms.normalise import simplify
 from autodeploy.transforms.pattern import ANY, Pattern, capture, is_float_cast, one_of, op, through
+from autodeploy.transforms.relative import bias_by_distance
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, Miss, require, rewrite
 from autodeploy.transforms.scores import Scores, path_to_product, scaling
@@ -38,10 +39,11 @@ _UNFIT = "its products do not pair queries with keys and weights with values"
 
 
 def _from_interface(match: Match, causality: Causality) -> Node:
-    *operands, scale, window, softcap, sinks, chunk, indices = arguments(match.root).values()
+    *operands, scale, window, softcap, sinks, chunk, indices, bias = arguments(match.root).values()
     q, k, v = (match.emit.permute(x, SWAP) for x in operands)
     indices = indices and selection_for(match, indices, causality)
-    return match.emit(ops.attention, q, k, v, scale, True, window, softcap, sinks, None, chunk, None, indices)
+    bias = bias and bias_by_distance(match, bias, q, causality)
+    return match.emit(ops.attention, q, k, v, scale, True, window, softcap, sinks, None, chunk, None, indices, bias)
 
 
 def _bare(match: Match, x: Node) -> tuple[Node, float]:

@@ -106,9 +106,9 @@ def insert_cache(gm: GraphModule) -> Report:
         else:
             index = indices[node]
             cache = (store(2 * index), store(2 * index + 1), step, layout.places[index][0])
-            q, k, v, scale, _, window, softcap, sinks, _, chunk, slopes, chosen = arguments(node).values()
+            q, k, v, scale, _, window, softcap, sinks, _, chunk, slopes, chosen, bias = arguments(node).values()
             call = (ops.paged_attention, q, k, v, *cache, scale, window, softcap, sinks)
-            call += (None, None, False, None, None, 0.0, chunk, slopes) if chunk or slopes else ()
+            call += (None, None, False, None, None, 0.0, chunk, slopes, bias) if chunk or slopes or bias else ()
             call = (
                 (ops.latent_attention, *latents, *cache, scale, sinks, chosen)
                 if (latents := latent_operands(node))

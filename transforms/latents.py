@@ -25,7 +25,8 @@ def _pattern() -> Pattern:
     product = op(LINEAR, capture("latent"), capture("weight", where=is_static), capture("bias"))
     expanded = capture("expanded", reshapes(capture("product", product)))
     keys, values = (capture(name, op(SLICE, expanded, 3, ANY, ANY, 1)) for name in ("keys", "values"))
-    return op(ops.attention, ANY, op(aten.cat, [keys, op(aten.expand, capture("extra"), ANY)], 3), values, ...)
+    extra = op(aten.expand, capture("extra"), ANY) | capture("extra")
+    return op(ops.attention, ANY, op(aten.cat, [keys, extra], 3), values, ...)
 
 
 def _each_head(emit: Builder, x: Node, weights: Node) -> Node:
@@ -42,7 +43,7 @@ def _absorb(match: Match) -> Node | None:
         return None
     require(match["bias"] is None, "its keys and values have a bias")
     require(shape(args["q"])[2] == heads, "its heads share keys")
-    require(size < heads * width, "its latent is no smaller than its keys and values")
+    require(size < heads * width or args["indices"], "its latent is no smaller than its keys and values")
     require(_is_plain(match.root), "it has a window, a soft cap, a bias or a mask")
 
     weights = emit.reshape(match["weight"], (heads, width, size))
@@ -58,7 +59,9 @@ def _absorb(match: Match) -> Node | None:
 
 def _is_plain(attention: Node) -> bool:
     args = arguments(attention)
-    return args["causal"] and all(args[name] is None for name in ("window", "softcap", "mask", "slopes"))
+    return args["causal"] and all(
+        args[name] is None for name in ("window", "softcap", "mask", "slopes", "distance_bias")
+    )
 
 
 def latent_operands(attention: Node) -> list[Node] | None:

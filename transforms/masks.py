@@ -65,6 +65,12 @@ class Causality:
         # Past the last key, a window leaves a query with nothing to see.
         return None if options and options.get("window") and str(queries) != str(keys) else options
 
+    def by_distance(self, x: Node, q: Node) -> torch.Tensor | None:
+        """The elements of the (..., queries, keys) `x` at each distance from 0 up, if they depend on nothing else."""
+        reach = _upper_bound(val(q).shape[1])
+        table = (profile := self._profiles(reach).of(x)) and profile.along(-2, -1)
+        return None if table is None else table.expand(2 * reach + 1)[reach:-1]
+
     def _evaluate(self, terms: tuple[Term, ...], axes: tuple[int, int], reach: int) -> dict[str, Any] | None:
         profiles, tabulated = self._profiles(reach), []
         for term in terms:

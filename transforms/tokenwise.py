@@ -81,6 +81,8 @@ def token_places(gm: GraphModule) -> dict[Node, Place]:
     for node in calls(gm, ops.head_major_attention):
         if arguments(node)["indices"] is not None:
             raise _refusal(node, "chooses its keys in a way that is not recognised")
+        if arguments(node)["bias"] is not None:
+            raise _refusal(node, "has a position bias that is not recognised")
     inputs = [node for node in placeholders(gm.graph) if is_tensor(node)]
     tokens = shape(inputs[0])[1]
     places = dict.fromkeys(inputs, Place(1))

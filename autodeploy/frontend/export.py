@@ -146,7 +146,8 @@ class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.add_module(_ROOT, model)
-        self.passes_positions, self.branches = True, Branches()
+        self.passes_positions = True
+        self.branches = Branches()
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
         # Without a mask, transformers looks for packed sequences in the positions.

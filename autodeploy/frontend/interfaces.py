@@ -84,6 +84,7 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     indices: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     for name, argument in kwargs.items():
@@ -97,7 +98,7 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     # Not None, which code that reads the weights only when there are any would pass over.
     weights = query.new_full((*query.shape[:3], key.shape[2]), _NO_WEIGHTS)
-    options = (scale, index, softcap and float(softcap), s_aux, None, indices)
+    options = (scale, index, softcap and float(softcap), s_aux, None, indices, position_bias)
     return ops.head_major_attention(query, key, value, *options), weights
 
 

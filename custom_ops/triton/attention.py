@@ -105,13 +105,15 @@ def paged_attention(
     norm_eps: float = 0.0,
     chunk: int | None = None,
     slopes: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     *,
     delegate: Delegate | None = None,
 ) -> Tensor:
     positions, rows, _, tiles, counts, page_table = Step(*step)
     paging = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0))
     rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
-    layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0, bool(chunk))
+    biases, extent = (None, 0) if distance_bias is None else (distance_bias.contiguous(), distance_bias.shape[3])
+    layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0, bool(chunk), extent)
     out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
     queries, all_delegated = q.new_empty(q.shape[1:]) if delegate else None, bool(delegate and delegate.takes_singles)
     q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
@@ -131,7 +133,7 @@ def paged_attention(
         assert blocks is not None
         parts = cdiv(min(tokens, TILE_TOKENS) * layout.group, blocks.queries)
         grid = (layout.kv_heads * parts, min(len(tiles), tokens // TILE_TOKENS + _SPARE_TILES))
-        rest: tuple[Any, ...] = (tiles, sinks, slopes, cos_table, sin_table, q_norm, q.stride(0), width)
+        rest: tuple[Any, ...] = (tiles, sinks, slopes, biases, cos_table, sin_table, q_norm, q.stride(0), width)
         launch(prefill, grid, q, *shared, *rest, L=layout, **_options(blocks))
 
     blocks = decode_blocks(layout, q.element_size(), target)
@@ -143,7 +145,7 @@ def paged_attention(
         plans[cut] = cut_contexts(launch, Step(*step), cut)
     programs, members = len(plans[cut]) * layout.kv_heads, power_of_2(layout.group)
     partials = q.new_empty(programs * members * (layout.value_block + 4), dtype=torch.float32)
-    rest = (sinks, slopes, *inputs, partials, launch.counters, plans[cut], int(is_new))
+    rest = (sinks, slopes, biases, *inputs, partials, launch.counters, plans[cut], int(is_new))
     launch(decode, (programs,), q, k, v, *shared[:4], *rest, L=layout, BG=members, **_options(blocks))
     return out
 

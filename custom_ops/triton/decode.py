@@ -8,7 +8,16 @@ import triton
 import triton.language as tl
 
 from autodeploy.custom_ops.triton.common import arrive_last, prefetch, wait_for_inputs
-from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads, slots, store_slots, to_exponent
+from autodeploy.custom_ops.triton.flash import (
+    NO_SCORE,
+    attend,
+    bias_at,
+    finish,
+    load_heads,
+    slots,
+    store_slots,
+    to_exponent,
+)
 from autodeploy.custom_ops.triton.pieces import FIELDS
 
 
@@ -23,6 +32,7 @@ def decode(
     table: tl.tensor,
     sinks: tl.tensor,
     slopes: tl.tensor,
+    biases: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     q_norm: tl.tensor,
@@ -69,10 +79,29 @@ def decode(
     key_slot, value_slot = slots(keys, values, own_page + one, head, position + one, L)
     store_slots(key_slot, value_slot, key, value, split + one == 0, L)
     top = tl.where(split == 0, to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), L), NO_SCORE)
+    if biases is not None:
+        top += tl.sum(bias_at(biases, token, heads, heads[:, None] * 0, L), 1)
     total = tl.where(split == 0, tl.full((BQ,), 1.0, tl.float32), 0.0)
     result = total[:, None] * value.to(tl.float32)
     top, total, result = attend(
-        query, top, total, result, keys, values, table, head, start, end, position + one, slopes, heads, L, BT, True
+        query,
+        top,
+        total,
+        result,
+        keys,
+        values,
+        table,
+        head,
+        start,
+        end,
+        position + one,
+        slopes,
+        biases,
+        token,
+        heads,
+        L,
+        BT,
+        True,
     )
 
     out += token * (L.kv_heads * L.group * L.value_size)

@@ -35,6 +35,8 @@ class Layout(NamedTuple):
     """0: none."""
     chunked: bool = False
     """Whether the window starts at a multiple of its size."""
+    extent: int = 0
+    """The distances for which each query has a bias."""
 
 
 @triton.jit
@@ -110,6 +112,13 @@ def to_exponent(products: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def bias_at(biases: tl.tensor, tokens: tl.tensor, heads: tl.tensor, distances: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """In base 2, with a line for each query."""
+    where = (tokens * (L.kv_heads * L.group) + heads[:, None]) * L.extent + distances
+    return tl.load(biases + where, (distances >= 0) & (distances < L.extent), 0.0).to(tl.float32) * LOG2_E
+
+
+@triton.jit
 def attend(
     q: tl.tensor,
     top: tl.tensor,
@@ -123,6 +132,8 @@ def attend(
     end: tl.tensor,
     latest: tl.tensor,
     slopes: tl.tensor,
+    biases: tl.tensor,
+    tokens: tl.tensor,
     heads: tl.tensor,
     L: tl.constexpr,
     BT: tl.constexpr,
@@ -139,10 +150,12 @@ def attend(
         k, v = slots(keys, values, tl.load(table + held // L.page_size)[:, None], head, held[:, None], L)
         k = tl.load(k + d) if L.key_size == L.key_block else tl.load(k + d, d < L.key_size, 0.0)
         scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), L.scale * LOG2_E
-        if L.softcap > 0 or L.scale <= 0 or slopes is not None:
+        if L.softcap > 0 or L.scale <= 0 or slopes is not None or biases is not None:
             scores, factor = to_exponent(scores, L), 1.0
         if slopes is not None:
             scores += tl.load(slopes + heads)[:, None] * LOG2_E * (t[None, :] - latest)
+        if biases is not None:
+            scores += bias_at(biases, tokens, heads, latest - t[None, :], L)
         if MASKED:
             visible = t[None, :] <= tl.minimum(latest, end - 1)
             if L.window > 0:

@@ -78,6 +78,7 @@ def prefill(
     tiles: tl.tensor,
     sinks: tl.tensor,
     slopes: tl.tensor,
+    biases: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     q_norm: tl.tensor,
@@ -99,10 +100,8 @@ def prefill(
             line = first_line + tl.arange(0, BQ)
             offset, heads = tl.minimum(line // L.group, count - 1)[:, None], head * L.group + line % L.group
             base, pages = tl.load(positions + first).to(tl.int32), table + tl.load(rows + first) * table_width
-            latest = base + offset
-            query = load_heads(
-                q + (first + offset) * q_stride + heads[:, None] * L.key_size, latest, q_norm, cos, sin, L
-            )
+            token, latest = first + offset, base + offset
+            query = load_heads(q + token * q_stride + heads[:, None] * L.key_size, latest, q_norm, cos, sin, L)
 
             earliest = base + first_line // L.group
             end = base + tl.minimum((first_line + BQ - 1) // L.group + 1, count)
@@ -113,13 +112,47 @@ def prefill(
             else:
                 edge = (earliest + 1) // BT * BT
                 top, total, result = attend(
-                    query, top, total, result, keys, values, pages, head, 0, edge, latest, slopes, heads, L, BT, False
+                    query,
+                    top,
+                    total,
+                    result,
+                    keys,
+                    values,
+                    pages,
+                    head,
+                    0,
+                    edge,
+                    latest,
+                    slopes,
+                    biases,
+                    token,
+                    heads,
+                    L,
+                    BT,
+                    False,
                 )
             top, total, result = attend(
-                query, top, total, result, keys, values, pages, head, edge, end, latest, slopes, heads, L, BT, True
+                query,
+                top,
+                total,
+                result,
+                keys,
+                values,
+                pages,
+                head,
+                edge,
+                end,
+                latest,
+                slopes,
+                biases,
+                token,
+                heads,
+                L,
+                BT,
+                True,
             )
 
             e = tl.arange(0, L.value_block)[None, :]
-            where = ((first + offset) * (L.kv_heads * L.group) + heads[:, None]) * L.value_size + e
+            where = (token * (L.kv_heads * L.group) + heads[:, None]) * L.value_size + e
             stored = (line < count * L.group)[:, None] & (e < L.value_size)
             tl.store(out + where, finish(top, total, result, sinks, heads), stored)

@@ -1,10 +1,10 @@
-"""Chunks and ALiBi."""
+"""Chunks and position biases."""
 
 import pytest
 import torch
 
 from autodeploy import custom_ops as ops
-from support.kernels import DEVICE, DTYPES, check_kernel, paged_case
+from support.kernels import DEVICE, DTYPES, check_kernel, paged_case, randn
 
 SLOPES = torch.tensor([0.5, 0.1, 0.01, 0.001], device=DEVICE)
 FORMS = {"chunks": (48, {"chunk": 48}), "slopes": (None, {"slopes": SLOPES})}
@@ -14,6 +14,11 @@ FORMS = {"chunks": (48, {"chunk": 48}), "slopes": (None, {"slopes": SLOPES})}
 def test_the_kernels_equal_the_reference(form):
     (window, options), sequences = FORMS[form], [(96, 1), (140, 1), (70, 40)]
     check_kernel(ops.paged_attention, *paged_case(sequences, DTYPES[-1], window=window), **options)
+
+
+def test_a_bias_by_distance():
+    args = paged_case([(0, 1), (140, 1), (70, 20)], DTYPES[-1])
+    check_kernel(ops.paged_attention, *args, distance_bias=randn(1, 22, 4, 50, dtype=DTYPES[-1]))
 
 
 @pytest.mark.parametrize("form", FORMS)

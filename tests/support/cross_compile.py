@@ -43,7 +43,7 @@ def attention_arguments(dtype, heads, kv_heads, size, tiles, extras):
     step = (ints, ints, ints[: 1 if extras else 512], ints.view(-1, 2)[:tiles], ints[:2], ints.int().view(1, 2, -1))
     table, gain = torch.empty(4, size, dtype=dtype), torch.empty(size, dtype=dtype)
     options = (512, 30.0, gain, table, table, False, gain, gain, 1e-6) if extras else ()
-    options += (512, gain.float()) if size == 80 else ()
+    options += (512, gain.float(), torch.empty(1, 512, heads, 64, dtype=dtype)) if size == 80 else ()
     return q, k, k, cache, cache, step, 0, 0.1, *options
 
 
