@@ -206,8 +206,10 @@ def _culprit(error: Exception, branches: Branches) -> str:
         if isinstance(module := trace.tb_frame.f_locals.get("self"), nn.Module):
             place = type(module).__name__
         trace = trace.tb_next
-    branches = "DataDependent" in type(error).__name__
-    return f"{place} branches on the values of a tensor" if branches else f"in {place}, {first_line(error).rstrip('.')}"
+    on_values = "DataDependent" in type(error).__name__
+    return (
+        f"{place} branches on the values of a tensor" if on_values else f"in {place}, {first_line(error).rstrip('.')}"
+    )
 
 
 def _unwrapped(module: GraphModule) -> GraphModule:

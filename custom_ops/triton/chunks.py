@@ -4,7 +4,7 @@ One kernel works out, for all chunks at once, how the tokens of each act on one 
 each chunk to the other kernel, which carries the state along the run.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,7 +24,18 @@ from autodeploy.custom_ops.triton.runs import (
     state_at,
 )
 
-MAX_CHUNKED_KEY = 256
+
+class Blocks(NamedTuple):
+    """No product may have 64 rows or more: on Hopper, Triton 3.6 then reads outside its shared memory."""
+
+    tokens: int
+    values: int
+    warps: int
+    stages: int
+
+
+BLOCKS: Blocks | None = None
+"""For bfloat16. None switches chunks off, and every run then goes token by token."""
 
 
 @triton.jit
@@ -129,8 +140,10 @@ def _carry(
     P: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Values are rows and tokens are columns, so that each product's left operand stays in registers."""
     PARTS: tl.constexpr = (F.value_size + BV - 1) // BV
-    head, e, i = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BV + tl.arange(0, BV), tl.arange(0, BT)
+    head, i = tl.program_id(0) // PARTS, tl.arange(0, BT)
+    e = tl.program_id(0) % PARTS * BV + tl.arange(0, BV)[:, None]
     lines, inside = first_line * (STATE_LINE // F.key_block) + head * F.value_size + e, e < F.value_size
     num_tiles = tl.load(counts + 1).to(tl.int32)
     operand: tl.constexpr = scores.dtype.element_ty
@@ -138,44 +151,51 @@ def _carry(
     for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
         first, end, row, starts = piece(tile, num_tiles, tiles, rows)
         if starts:
-            kept = state_at(pool, table + row * table_width, lines[:, None], inside[:, None], F.key_block, F.page)
-            state = tl.trans(tl.load(kept, inside[:, None] & (tl.load(positions + first) > 0), 0.0))
+            kept = state_at(pool, table + row * table_width, lines, inside, F.key_block, F.page)
+            state = tl.load(kept, inside & (tl.load(positions + first) > 0), 0.0)
             end = end_of_run(first, end, row, rows, num_tokens)
             for start in range(first, end, BT):
-                token = start + i[:, None]
-                line, real, before = token * F.heads + head, token < end, state.to(operand)
-                query, key = queries_and_keys((q, k), (q_stride, k_stride), token, real, head, F)
-                query, key = query.to(operand), key.to(operand)
-                change = tl.load(v + token * v_stride + head * F.value_size + e, real & inside, 0.0).to(tl.float32)
+                token, before = start + i, state.to(operand)
+                line, real = token * F.heads + head, token < end
+                query, key = queries_and_keys((q, k), (q_stride, k_stride), token[:, None], real[:, None], head, F)
+                query, key, square = query.to(operand), key.to(operand), line[:, None] * BT + i[None, :]
+                where, stored = head * F.value_size + e, inside & real[None, :]
+                change = tl.load(v + token[None, :] * v_stride + where, stored, 0.0).to(tl.float32)
                 if F.delta:
-                    change -= tl.load(factors + 4 * line + 3, real, 0.0) * tl.dot(key, before, input_precision=P)
-                    inverse = tl.load(inverses + line * BT + i, real, 0.0)
-                    change = tl.dot(inverse, change.to(operand), input_precision=P)
-                result = tl.load(factors + 4 * line + 2, real, 0.0) * tl.dot(query, before, input_precision=P)
-                mixed = tl.load(scores + line * BT + i, real, 0.0)
-                result = tl.dot(mixed, change.to(operand), result, input_precision=P)
-                tl.store(out + line * F.value_size + e, result, real & inside)
-                change *= tl.load(factors + 4 * line + 1, real, 0.0)
+                    recalled = tl.dot(before, tl.trans(key), input_precision=P)
+                    change -= tl.load(factors + 4 * line + 3, real, 0.0)[None, :] * recalled
+                    inverse = tl.load(inverses + square, real[:, None], 0.0)
+                    change = tl.dot(change.to(operand), tl.trans(inverse), input_precision=P)
+                result = tl.dot(before, tl.trans(query), input_precision=P)
+                result *= tl.load(factors + 4 * line + 2, real, 0.0)[None, :]
+                mixed = tl.load(scores + square, real[:, None], 0.0)
+                result = tl.dot(change.to(operand), tl.trans(mixed), result, input_precision=P)
+                tl.store(out + token[None, :] * (F.heads * F.value_size) + where, result, stored)
+                change *= tl.load(factors + 4 * line + 1, real, 0.0)[None, :]
                 state *= tl.load(factors + 4 * (start * F.heads + head))
-                state = tl.dot(tl.trans(key), change.to(operand), state, input_precision=P)
-            kept = state_at(pool, table + row * table_width, lines[:, None], inside[:, None], F.key_block, F.page)
-            tl.store(kept, tl.trans(state), inside[:, None])
+                state = tl.dot(change.to(operand), key, state, input_precision=P)
+            tl.store(state_at(pool, table + row * table_width, lines, inside, F.key_block, F.page), state, inside)
+
+
+def suits_chunks(form: Form) -> bool:
+    scalars = form.decay_values == form.decay_keys == form.strength_values == 1
+    return BLOCKS is not None and scalars and 16 <= form.key_block <= 256
 
 
 def by_chunk(
     launch: Launcher, form: Form, inputs: tuple[Any, ...], shared: tuple[Any, ...], tiles: Tensor, counts: Tensor
 ) -> None:
     """`inputs` and `shared` are the arguments of `_carry` before and after its three scratch tensors."""
-    q, _, v = inputs[:3]
-    narrow = v.dtype == torch.bfloat16  # a state may be out of float16's range
-    roomy = form.key_block <= 128 and narrow
-    chunk, lines = 64 if roomy else 32 if narrow else 16, (len(v), form.heads)
-    scores = v.new_empty((*lines, chunk), dtype=v.dtype if narrow else torch.float32)
-    scratch = (scores, torch.empty_like(scores) if form.delta else None, v.new_empty((*lines, 4), dtype=torch.float32))
-    options = {"F": form, "BT": chunk, "P": "ieee" if v.dtype == torch.float32 else "tf32", "num_warps": 4}
-    items = min(len(tiles), MIXED_PROGRAMS)
-    grid = (form.heads * cdiv(min(len(q), TILE_TOKENS), chunk), items)
-    launch(_within_chunks, grid, *inputs, *scratch, tiles, counts, num_stages=1, **options)
-    width, stages = 32 if narrow else 16, 2 if narrow and launch.target.shared_memory > 150_000 else 1
+    v, narrow = inputs[2], inputs[2].dtype == torch.bfloat16  # a state may be out of float16's range
+    chunk, width, warps, stages = BLOCKS if BLOCKS and narrow else Blocks(16, 16, 4, 1)
+    scores = v.new_empty((len(v), form.heads, chunk), dtype=v.dtype if narrow else torch.float32)
+    factors = v.new_empty((len(v), form.heads, 4), dtype=torch.float32)
+    scratch, items = (
+        (scores, torch.empty_like(scores) if form.delta else None, factors),
+        min(len(tiles), MIXED_PROGRAMS),
+    )
+    options = {"F": form, "BT": chunk, "P": "ieee" if v.dtype == torch.float32 else "tf32"}
+    grid = (form.heads * cdiv(min(len(v), TILE_TOKENS), chunk), items)
+    launch(_within_chunks, grid, *inputs, *scratch, tiles, counts, num_warps=4, num_stages=1, **options)
     grid = (form.heads * cdiv(form.value_size, width), items)
-    launch(_carry, grid, *inputs, *scratch, *shared, BV=width, num_stages=stages, **options)
+    launch(_carry, grid, *inputs, *scratch, *shared, BV=width, num_warps=warps, num_stages=stages, **options)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops import step as layout
-from autodeploy.custom_ops.triton.chunks import MAX_CHUNKED_KEY, by_chunk
+from autodeploy.custom_ops.triton.chunks import by_chunk, suits_chunks
 from autodeploy.custom_ops.triton.common import wait_for_inputs
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
 from autodeploy.custom_ops.triton.runs import (
@@ -165,7 +165,7 @@ def cached_recurrence(
         blocks = {"BV": lines, "TILES": takes_tiles, "num_warps": 1, "num_stages": 1}
         launch(_recurrence, grid, *inputs, *strides, gains, *shared, F=form, **blocks)
 
-    if mixed and rates is None and spans == (1, 1, 1) and 16 <= key_block <= MAX_CHUNKED_KEY:
+    if mixed and rates is None and suits_chunks(form):
         by_chunk(launch, form, (*inputs, *strides), shared, tiles, counts)
     elif mixed:
         by_token(min(len(tiles), MIXED_PROGRAMS), True)
