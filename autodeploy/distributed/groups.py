@@ -49,8 +49,7 @@ class TorchGroup(Group):
         self._sum, self._gather, self._send = c10d.AllreduceOptions(), c10d.AllgatherOptions(), c10d.BroadcastOptions()
         for options in (self._sum, self._gather, self._send):
             options.asyncOp, options.timeout = False, timedelta(seconds=timeout_s)  # type: ignore[attr-defined]
-        if self._is_nccl:
-            self._backend._set_default_timeout(timedelta(seconds=timeout_s))
+        self._backend._set_default_timeout(timedelta(seconds=timeout_s))
         self.barrier(device)  # NCCL connects on first use, which no graph may capture
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -26,10 +26,11 @@ SMALL = {"max_batch_size": 4, "max_num_tokens": 16}
 GPU = torch.device("cuda", 0)
 
 
-def test_two_ranks_share_the_gpu_over_gloo():
-    """Attention by heads with sinks and biases, and experts by rank, in the Triton kernels."""
-    model = small_model("gpt_oss")
-    with start(model, moe_expert_parallel_size=2, distributed_backend="gloo", **SMALL) as llm:
+@pytest.mark.parametrize(("model_type", "ep"), [("gpt_oss", 2), ("deepseek_v3", 1), ("qwen3_next", 2)])
+def test_two_ranks_share_the_gpu_over_gloo(model_type, ep):
+    """Heads with sinks, latents and recurrent state, and experts by rank and by features, in the Triton kernels."""
+    model = small_model(model_type)
+    with start(model, world_size=2, moe_expert_parallel_size=ep, distributed_backend="gloo", **SMALL) as llm:
         assert (llm.options.attn_backend, llm.options.world_size) == ("triton", 2)
         assert_follows(model, llm)
 
