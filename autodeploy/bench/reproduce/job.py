@@ -45,7 +45,7 @@ class Job:
         model = open_model(self.name)
         if not (self.small and model.is_reference):
             return model
-        config = {key: _SMALL_CONFIG.get(key, value) for key, value in model.config.items()}
+        config: dict[str, Any] = {key: _SMALL_CONFIG.get(key, value) for key, value in model.config.items()}
         if "layer_types" in config:
             config["layer_types"] = config["layer_types"][-config["num_hidden_layers"] :]
         if "kv_lora_rank" in config:
