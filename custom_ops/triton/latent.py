@@ -216,7 +216,8 @@ def _blocks(lines: int, q: Any, q_extra: Any, target: Target) -> dict[str, int] 
     for queries, keys, stages in ((64, 64, 2), (64, 32, 2), (32, 32, 2), (16, 64, 2), (16, 32, 2), (16, 16, 1)):
         staged = ((queries + stages * keys) * (block + extra_block) + queries * keys) * q.dtype.itemsize
         wasteful = queries > max(power_of_2(lines), 16) or (q.dtype.itemsize == 4 and stages > 1)
-        if not wasteful and max(staged, queries * block * 4) <= target.shared_memory - 6144:
+        fragile = queries >= 64 and block < 128  # Triton 3.6 miscompiles some narrow chains of Hopper's wide products
+        if not (wasteful or fragile) and max(staged, queries * block * 4) <= target.shared_memory - 6144:
             return {"BQ": queries, "BT": keys, "num_warps": 8 if queries * block > 8192 else 4, "num_stages": stages}
     return None
 
