@@ -16,6 +16,11 @@ KINDS = {  # a model type, changes to its config (None: keep all layers), and th
     "KDA and latents": ("kimi_linear", {}, STATE | {ops.latent_attention: 1}),
     "latents": ("deepseek_v2", {}, {ops.latent_attention: 2, ops.paged_attention: 0}),
     "chosen keys": ("deepseek_v32", {}, {ops.latent_attention: 2, ops.paged_select_keys: 2}),
+    "keys that are broadcast": (
+        "falcon",
+        {"new_decoder_architecture": True, "num_kv_heads": 2},
+        {ops.paged_attention: 2},
+    ),
     "ALiBi": ("bloom", {"n_head": 8}, {ops.paged_attention: 2}),
     "ALiBi from a table": ("mpt", {}, {ops.paged_attention: 2}),
     "a bias by distance": ("inkling_text", {"log_scaling_n_floor": 4}, {ops.paged_attention: 2}),

@@ -268,7 +268,7 @@ _RULES: dict[Any, Callable[[Node, Builder], Node | None]] = {
     **dict.fromkeys([aten.permute, aten.transpose, aten.swapaxes, aten.t, aten.mT, aten.numpy_T], _permute),
     **dict.fromkeys([aten.cat, aten.concat, aten.concatenate], _cat),
     **dict.fromkeys([aten.matmul, aten.mm, aten.addmm], _product),
-    **dict.fromkeys([aten.expand, aten.expand_as], _expand),
+    **dict.fromkeys([aten.expand, aten.expand_as, aten.broadcast_to], _expand),
     aten.baddbmm: _batched_product,
     aten.dropout: _dropout,
     aten.hstack: _hstack,
