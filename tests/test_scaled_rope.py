@@ -59,7 +59,9 @@ def test_dynamic_scaling_equals_cached_generation():
             cache, logits = result.past_key_values, [*logits, result.logits[0, -1]]
         return torch.stack(logits)
 
-    with compiling() as compiled, start(model, **CHUNKED) as llm:
+    used = copy.deepcopy(model)
+    logits_of(used, random_prompts(50)[0])  # which leaves it with the frequencies of that length
+    with compiling() as compiled, start(used, **CHUNKED) as llm:
         assert_generates(llm, cached)
     assert compiled[0].max_seq_len == 4 * SWITCH
 

@@ -40,6 +40,7 @@ class _Scaled(NamedTuple):
         fresh = copy.copy(self.module)
         fresh._buffers = dict(fresh._buffers)
         extra = () if self.layer_type is None else (self.layer_type,)
+        type(fresh).forward(fresh, torch.zeros(1), positions[None, :1] * 0, *extra)  # forgets any longer sequence
         cos, sin = type(fresh).forward(fresh, torch.zeros(1), positions[None], *extra)
         assert cos.shape[:-1] == sin.shape[:-1] == (1, len(positions)), "it does not give a cosine and a sine"
         return [cos[0], sin[0]]
