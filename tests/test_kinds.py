@@ -5,7 +5,7 @@ import pytest
 from autodeploy import custom_ops as ops
 from autodeploy.check import check
 from support.engines import assert_follows, exactly, random_prompts, small_model, start, token_ids
-from support.kinds import CHUNKED, compiling, count
+from support.kinds import CHUNKED, compiling, count, needs_indices
 from support.tiny_models import tiny_model
 
 STATE = {ops.cached_conv: 1, ops.cached_recurrence: 1}
@@ -33,7 +33,11 @@ KINDS = {  # a model type, changes to its config (None: keep all layers), and th
 EVERYDAY = ("KDA and latents", "ALiBi", "positions from a count")
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[] if k in EVERYDAY else pytest.mark.slow) for k in KINDS])
+def marks(kind):
+    return [pytest.mark.slow] * (kind not in EVERYDAY) + [needs_indices] * (kind == "chosen keys")
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=marks(kind)) for kind in KINDS])
 def test_kind(kind):
     model_type, changes, expected = KINDS[kind]
     model = (

@@ -48,6 +48,11 @@ def _distinct_heads(emit: Builder, x: Node, axis: int) -> Node:
     if is_op(x, PERMUTE) or is_float_cast(x):
         inner = _distinct_heads(emit, source(x), arguments(x)["dims"][axis] if is_op(x, PERMUTE) else axis)
         return x if inner is source(x) else emit(x.target, inner, *x.args[1:])
+    if is_op(x, ops.rope) and axis < val(x).ndim - 1:
+        tables = [arguments(x)[name] for name in ("cos", "sin")]
+        alike = all((*[1] * val(x).ndim, *shape(table))[axis - val(x).ndim] == 1 for table in tables)
+        inner = _distinct_heads(emit, source(x), axis) if alike else source(x)
+        return x if inner is source(x) else emit(x.target, inner, *x.args[1:])
     if is_op(x, aten.repeat_interleave.self_int) and arguments(x)["dim"] in (axis, axis - val(x).ndim):
         return _distinct_heads(emit, source(x), axis)
 

@@ -74,6 +74,12 @@ def _mask(**kwargs: Any) -> Tensor:
     return mask
 
 
+def _is_all_of(view: Tensor, mask: Tensor) -> bool:
+    """Whether it is the mask, or a slice that leaves nothing out. Comparing the sizes as text adds no guard."""
+    layouts = {str((x.shape, x.stride())) for x in (view, mask)}
+    return view is mask or (view._base is mask and len(layouts) == 1)
+
+
 def _attention(
     module: Any,
     query: Tensor,
@@ -92,7 +98,7 @@ def _attention(
             raise _refuse(module, f"passes the tensor `{name}` to attention, which is not supported")
     if attention_mask is None:
         raise _refuse(module, "attends with no causal mask, so it is not a causal language model")
-    index = next((i for i, mask in enumerate(_masks.get()) if mask.tensor is attention_mask), None)
+    index = next((i for i, mask in enumerate(_masks.get()) if _is_all_of(attention_mask, mask.tensor)), None)
     if index is None or _masks.get()[index].version != attention_mask._version:
         raise _refuse(module, "builds or edits its own attention mask, which is not supported")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)

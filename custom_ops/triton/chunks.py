@@ -19,6 +19,7 @@ from autodeploy.custom_ops.triton.runs import (
     STATE_LINE,
     Form,
     end_of_run,
+    only_if,
     piece,
     queries_and_keys,
     state_at,
@@ -152,7 +153,7 @@ def _carry(
         first, end, row, starts = piece(tile, num_tiles, tiles, rows)
         if starts:
             kept = state_at(pool, table + row * table_width, lines, inside, F.key_block, F.page)
-            state = tl.load(kept, inside & (tl.load(positions + first) > 0), 0.0)
+            state = tl.load(kept, only_if(tl.load(positions + first) > 0, inside), 0.0)
             end = end_of_run(first, end, row, rows, num_tokens)
             for start in range(first, end, BT):
                 token, before = start + i, state.to(operand)

@@ -10,7 +10,15 @@ from autodeploy.custom_ops import step as layout
 from autodeploy.custom_ops.recurrent import conv_state_shape
 from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, wait_for_inputs
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
-from autodeploy.custom_ops.triton.runs import MIXED_PROGRAMS, SCRATCH_ROW, STATE_LINE, end_of_run, piece, state_at
+from autodeploy.custom_ops.triton.runs import (
+    MIXED_PROGRAMS,
+    SCRATCH_ROW,
+    STATE_LINE,
+    end_of_run,
+    only_if,
+    piece,
+    state_at,
+)
 
 MAX_TAPS = 33
 _CHANNELS = 256  # of a program; they lie in one line of the state
@@ -69,7 +77,7 @@ def _conv(
                 inputs = tl.load(x + source * x_stride + channel, real & (source >= edge) & (token < end), 0.0)
                 inputs = inputs.to(tl.float32)
                 if tap < KEPT:
-                    held = resumes & (source < edge)
+                    held = only_if(resumes, source < edge)
                     kept = state_at(pool, pages, base + (source - edge + KEPT).to(tl.int32) * LINES, held, BC, PAGE)
                     inputs += tl.load(kept, held, 0.0)
                 total += inputs * tl.load(weight + channel * (KEPT + 1) + tap, real, 0.0).to(tl.float32)
@@ -79,7 +87,7 @@ def _conv(
             slot = tl.arange(0, BK)[:, None]
             newest = end_of_run(first, end, row, rows, num_tokens) - KEPT + slot
             latest = tl.load(x + newest * x_stride + channel, real & (slot < KEPT) & (newest >= first), 0.0)
-            stays = resumes & (newest < first)
+            stays = only_if(resumes, newest < first)
             old = state_at(pool, pages, base + (newest - first + KEPT).to(tl.int32) * LINES, stays, BC, PAGE)
             state = latest.to(tl.float32) + tl.load(old, stays, 0.0)
             tl.debug_barrier()  # every thread has read the old state

@@ -181,7 +181,7 @@ def _attention(
                 tl.store(whole, result * share, real & (d < F.size))
             else:
                 mine = partials + (item * F.heads + head) * (F.block + 4)
-                tl.store(mine + d, result, real & (start < end))
+                tl.store(mine + d, result, real)
                 tl.store(mine + F.block, weight[:, None], real)
 
 

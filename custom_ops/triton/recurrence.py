@@ -20,6 +20,7 @@ from autodeploy.custom_ops.triton.runs import (
     STATE_LINE,
     Form,
     end_of_run,
+    only_if,
     piece,
     queries_and_keys,
     state_at,
@@ -128,7 +129,7 @@ def _recurrence(
             tl.store(out + (first * F.heads + head) * F.value_size + e, 0.0, e < F.value_size)
         elif starts:
             kept = state_at(pool, table + row * table_width, lines, real, F.key_block, F.page)
-            state = tl.load(kept, real & (tl.load(positions + first) > 0), 0.0)
+            state = tl.load(kept, only_if(tl.load(positions + first) > 0, real), 0.0)
             end = end_of_run(first, end, row, rows, num_tokens) if TILES else first + 1
             state = _by_token(state, inputs, strides, rates, out, first, end, head, e, F, TILES)
             tl.store(kept, state, real)

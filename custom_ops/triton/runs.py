@@ -45,6 +45,12 @@ def queries_and_keys(
 
 
 @triton.jit
+def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`flag & mask` for a scalar flag. Triton's interpreter would make integers of that."""
+    return tl.where(flag, mask, False)
+
+
+@triton.jit
 def piece(item: tl.tensor, num_tiles: tl.tensor, tiles: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """The first token, end and row of a tile or, after the tiles, a single; and whether its sequence starts there."""
     is_tile = item < num_tiles

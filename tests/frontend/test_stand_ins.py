@@ -11,7 +11,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.transforms import absorb_latents, insert_cache, match_attention, match_rope, run_passes
 from support.engines import assert_follows, logits_of, small_model, start
 from support.graphs import outcome, token_inputs
-from support.kinds import compiling, count
+from support.kinds import compiling, count, needs_indices
 from support.tiny_models import randomize, tiny_config
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def test_a_scan_that_computes_something_else_is_refused(monkeypatch):
     assert source.torch_chunk_gated_delta_rule is scan
 
 
-@pytest.mark.parametrize("model_type", ["kimi_linear", "deepseek_v32"])
+@pytest.mark.parametrize("model_type", ["kimi_linear", pytest.param("deepseek_v32", marks=needs_indices)])
 def test_the_graph_equals_the_model_after_every_pass(model_type):
     model, inputs = small_model(model_type), token_inputs()
     gm = autodeploy.export(model)
