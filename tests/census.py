@@ -1,9 +1,11 @@
 """Runs a tiny model of every causal LM type in transformers through the engine: a mixed batch, in chunks, padded.
 
-Each must equal transformers or be refused with a reason. Exits with 1 if any is wrong or crashes.
+Each must equal transformers or be refused with a reason. Exits with 1 if any is wrong or crashes, or is no longer
+equal where docs/models.md says so for this version of transformers.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 import warnings
@@ -99,6 +101,12 @@ def tables(outcomes):
     )
 
 
+def documented():
+    """The types that the document lists as equal, if it was written for this version."""
+    summary, equal, *_ = DOCUMENT.read_text().partition(HEADING)[2].split("###")
+    return re.findall(r"^\| `(.+?)`", equal, re.MULTILINE) if f" {transformers.__version__}," in summary else []
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     choice = parser.add_mutually_exclusive_group()
@@ -116,8 +124,11 @@ def main():
         print(name, *(cell[:400] for cell in outcomes[name]), sep="\t", flush=True)
     counts = Counter(x.verdict for x in outcomes.values())
     print(dict(counts))
-    if failed := bool(counts["WRONG"] or counts["CRASHED"]):
-        return failed
+    lost = [] if arguments.write else [x for x in documented() if x in outcomes and outcomes[x].verdict != "equal"]
+    if lost:
+        print("No longer equal:", *lost)
+    if counts["WRONG"] or counts["CRASHED"] or lost:
+        return 1
     if arguments.write:
         DOCUMENT.write_text(DOCUMENT.read_text().partition(HEADING)[0] + tables(outcomes))
     return 0

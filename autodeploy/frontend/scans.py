@@ -54,7 +54,8 @@ def _mamba2(
 ) -> Tensor:
     dt = dt if dt_bias is None else dt + dt_bias.to(dt.dtype)
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit).float()
-    out = ops.recurrence(C, B, hidden_states, (dt * A.float())[..., None, None], dt[..., None]).float()
+    x = hidden_states.float() if hidden_states.dtype == torch.float16 else hidden_states  # the result may not fit
+    out = ops.recurrence(C, B, x, (dt * A.float())[..., None, None], dt[..., None]).float()
     return out if D is None else out + D[..., None] * hidden_states.float()
 
 

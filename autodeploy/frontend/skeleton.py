@@ -61,7 +61,7 @@ def load_config(source: ModelSource) -> Any:
             if not hasattr(config, name):
                 raise unknown_name("model_kwargs key", name, config.to_dict())
         # Built again from the file, so that fields which derive from the changed ones follow them.
-        return type(config).from_dict(_merged(raw, overrides))
+        return type(config).from_dict(_merged(type(config).get_config_dict(source.folder)[0], overrides))
 
     try:
         return load(**source.model_kwargs)

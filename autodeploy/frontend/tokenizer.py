@@ -7,6 +7,7 @@ from typing import Any
 from autodeploy.errors import ModelLoadError, OptionError, first_line
 from autodeploy.frontend.hub import local_folder
 from autodeploy.frontend.info import ModelSource
+from autodeploy.weights.checkpoint import read_json
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 
@@ -39,7 +40,10 @@ def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool) -> Any:
     if Path(name).is_dir() and not has_tokenizer(Path(name)):
         raise ModelLoadError(f"{name} holds no tokenizer. Give another as `tokenizer`, or set skip_tokenizer_init.")
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if not tokenizer.chat_template and (file := Path(name) / "chat_template.json").is_file():
+            tokenizer.chat_template = read_json(file).get("chat_template")  # a multimodal model's processor keeps it
+        return tokenizer
     except Exception as error:
         raise ModelLoadError(
             f"Cannot load a tokenizer from {name}: {first_line(error).rstrip('.')}. "

@@ -8,8 +8,10 @@ from transformers import AutoModelForImageTextToText
 import autodeploy
 from autodeploy import OptionError, UnsupportedModelError
 from autodeploy import custom_ops as ops
+from autodeploy.frontend.tokenizer import load_tokenizer, render_chat
 from autodeploy.transforms import absorb_latents, insert_cache, match_attention, match_rope, run_passes
-from support.engines import assert_follows, logits_of, small_model, start
+from support import vocabularies
+from support.engines import assert_follows, exactly, logits_of, random_prompts, small_model, start, token_ids
 from support.graphs import outcome, token_inputs
 from support.kinds import compiling, count, needs_indices
 from support.tiny_models import randomize, tiny_config
@@ -63,3 +65,28 @@ def test_the_graph_equals_the_model_after_every_pass(model_type):
 def test_a_position_table_with_an_offset_bounds_the_context():
     with compiling() as compiled, start(small_model("roberta", max_position_embeddings=34, pad_token_id=1)):
         assert compiled[0].max_seq_len == 32
+
+
+def test_model_kwargs_on_a_config_that_holds_infinity(tmp_path):
+    model = small_model("mamba2")
+    model.save_pretrained(tmp_path)
+    with start(tmp_path, model_kwargs={"use_cache": True}) as llm:
+        assert_follows(model, llm, lengths=(9,), new_tokens=2)
+
+
+@torch.no_grad()
+def test_a_scan_may_exceed_the_range_of_float16():
+    model, (prompt,) = small_model("mamba2"), random_prompts(60)
+    for layer in model.backbone.layers:
+        layer.mixer.in_proj.weight *= 12
+        layer.mixer.A_log.fill_(-5)
+    with start(model, dtype="float16") as llm:
+        assert token_ids(llm.generate([prompt], exactly(1))) == [[logits_of(model, prompt)[-1].argmax()]]
+
+
+def test_a_chat_template_that_only_the_processor_has(tmp_path):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "<{{ messages[0].content }}>"}')
+    assert render_chat(load_tokenizer(tmp_path, False), [{"role": "user", "content": "Hi"}]) == "<Hi>"
