@@ -82,15 +82,15 @@ def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, s
     files = [file for name in ("config.json", "generation_config.json") if (file := source.folder / name).is_file()]
     tensors = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in checkpoint.items())
     facts = (torch.__version__, version("transformers"), options, source.dtype, source.random_weights, max_seq_len)
-    contents = [_compiler_digest(), *(file.read_bytes() for file in files)]
+    contents = [source_digest(_COMPILER), *(file.read_bytes() for file in files)]
     return hashlib.sha256(repr((facts, tensors, contents)).encode()).hexdigest()[:32]
 
 
 @functools.cache
-def _compiler_digest() -> bytes:
+def source_digest(folders: tuple[str, ...]) -> bytes:
     """Read once: a process that outlives an upgrade still runs the old code, and must not file its work as the new."""
     package = Path(__file__).parent.parent
-    files = (file for folder in _COMPILER for file in sorted((package / folder).glob("*.py")))
+    files = (file for folder in folders for file in sorted((package / folder).glob("*.py")))
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from autodeploy.compile import storage
 from autodeploy.distributed.crew import DISMISSAL
 from autodeploy.distributed.link import Link, receive_json, send_json
-from autodeploy.distributed.rank import Rank, device_of, sample_digest
+from autodeploy.distributed.rank import Rank, device_of, sample_digest, software
 from autodeploy.distributed.steps import FollowingRunner
 from autodeploy.errors import AutoDeployError, ModelLoadError, first_line
 from autodeploy.frontend.hub import find_model
@@ -80,7 +80,7 @@ def follow(
 
 
 def _start(link: Link, seat: Seat, store: Callable[[], dist.Store]) -> tuple[_Follower, Any]:
-    send_json(link.line, {"value": None})
+    send_json(link.line, {"value": software()})
     brief = receive_json(link.orders)
     model = storage.from_bytes(link.orders.recv_bytes())
     checkpoint: Any = {}

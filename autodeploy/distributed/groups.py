@@ -50,7 +50,6 @@ class TorchGroup(Group):
         for options in (self._sum, self._gather, self._send):
             options.asyncOp, options.timeout = False, timedelta(seconds=timeout_s)  # type: ignore[attr-defined]
         self._backend._set_default_timeout(timedelta(seconds=timeout_s))
-        self.barrier(device)  # NCCL connects on first use, which no graph may capture
 
     def all_reduce(self, x: Tensor) -> Tensor:
         own = self._reachable(x)
@@ -84,6 +83,11 @@ class TorchGroup(Group):
         group._set_group_name(self.name)
         c10d._register_process_group(self.name, group)  # type: ignore[arg-type]
         self._registered = group
+
+    def check(self) -> None:
+        """When an NCCL collective fails, its kernel still ends, with a partial result. Only this tells."""
+        if self._is_nccl and (error := self._backend.get_error()) != c10d.ErrorType.SUCCESS:
+            raise RuntimeError(f"an NCCL collective failed ({error.name}). NCCL_DEBUG=WARN shows why.")
 
     def abort(self) -> None:
         """End any collective that waits on the device. gloo's end when the other ranks' sockets close."""

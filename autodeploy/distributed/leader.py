@@ -15,12 +15,13 @@ import torch
 from autodeploy.compile import storage
 from autodeploy.compile.model import CompiledModel
 from autodeploy.distributed import local, torchrun
+from autodeploy.distributed.crew import late_error
 from autodeploy.distributed.follower import Seat, follow
 from autodeploy.distributed.groups import file_store
 from autodeploy.distributed.link import Link, exit_with_leader, send_json
-from autodeploy.distributed.rank import Rank, device_of, sample_digest
+from autodeploy.distributed.rank import Rank, device_of, sample_digest, software
 from autodeploy.distributed.steps import LeadingRunner
-from autodeploy.errors import AutoDeployError, OptionError, UnsupportedModelError
+from autodeploy.errors import AutoDeployError, EngineError, OptionError, UnsupportedModelError
 from autodeploy.frontend.info import ModelSource
 from autodeploy.options import Options
 from autodeploy.progress import Phases
@@ -76,7 +77,9 @@ class Leader(Rank):
         self._crew.on_failure(lambda error: self._abort())
         with self._crew.blaming():
             with phases("Start the workers"):
-                self._crew.answers("start")
+                for rank, theirs in zip(self._crew.links, self._crew.answers("start"), strict=True):
+                    if theirs != software():
+                        raise EngineError(f"Rank {rank} has {theirs}, and rank 0 has {software()}. Install the same.")
                 self._brief(models, source, checkpoint, options)
             engine = start_engine(models[0], checkpoint, options, phases, self)
 
@@ -101,7 +104,8 @@ class Leader(Rank):
         return number
 
     def runner(self, program: Program, limits: Limits, planner: Planner | None) -> Runner:
-        return LeadingRunner(self._crew, self.with_leaders_tokens(program), limits, planner)
+        assert self._group is not None
+        return LeadingRunner(self._crew, self._group, self.with_leaders_tokens(program), limits, planner)
 
     def close(self, cleanly: bool = False) -> None:
         if os.getpid() != self._owner:  # a fork's exit must not dismiss its parent's workers
@@ -133,8 +137,11 @@ class Leader(Rank):
                 "digest": folder and sample_digest(checkpoint),
                 "tensors": len(model.recipes) if is_sent else 0,
             }
-            send_json(link.orders, brief)
-            _send_with_weights(link, model, checkpoint) if is_sent else _send(link, model)
+            try:
+                send_json(link.orders, brief)
+                _send_with_weights(link, model, checkpoint) if is_sent else _send(link, model)
+            except BlockingIOError:
+                raise late_error([rank], "take its model", options.rendezvous_timeout_s) from None
 
 
 def _send(link: Link, model: CompiledModel) -> None:

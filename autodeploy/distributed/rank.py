@@ -3,18 +3,23 @@
 import abc
 import dataclasses
 import hashlib
+import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from autodeploy.compile.cache import source_digest
 from autodeploy.compile.kernels import Kernels, TritonKernels
 from autodeploy.compile.model import CompiledModel
 from autodeploy.custom_ops.collectives import COLLECTIVES, all_gather
 from autodeploy.distributed.groups import TorchGroup
 from autodeploy.distributed.kernels import GroupKernels
-from autodeploy.errors import OptionError
+from autodeploy.errors import EngineError, OptionError
 from autodeploy.options import Options
 from autodeploy.runtime.config import Program
 from autodeploy.startup import Peers
@@ -22,6 +27,7 @@ from autodeploy.weights.checkpoint import Checkpoint
 
 _SAMPLED_TENSORS = 32
 _SAMPLED_VALUES = 64
+_POLL_S = 0.1
 _MARGIN_S = 10.0  # the engine's own deadlines pass first, and explain more
 
 
@@ -38,28 +44,50 @@ class Rank(Peers, abc.ABC):
         return self._local_size if device.type == "cpu" else -(-self._local_size // torch.cuda.device_count())
 
     def connect(self, model: CompiledModel, kernels: Kernels, options: Options) -> Kernels:
-        device, size = options.device, options.mesh.world_size
-        self.smallest(0, "start")  # so that none waits in a library, where it would not see another fail
-        self._group = TorchGroup(
+        """The libraries wait in C++, where they see neither Ctrl-C nor a rank's failure, so they get a thread."""
+        self.smallest(0, "start")
+        joined: Future[GroupKernels] = Future()
+
+        def join() -> None:
+            try:
+                with torch.cuda.device(options.device) if options.device.type == "cuda" else nullcontext():
+                    joined.set_result(self._join(model, kernels, options))
+            except BaseException as error:
+                joined.set_exception(error)
+
+        threading.Thread(target=join, name="autodeploy-join", daemon=True).start()
+        timeout_s = options.rendezvous_timeout_s
+        deadline = time.monotonic() + timeout_s
+        while not wait([joined], _POLL_S).done:
+            self.check()
+            if time.monotonic() > deadline:
+                raise EngineError(
+                    f"The ranks did not connect over {options.distributed_backend} in {timeout_s:g} s. "
+                    "Check the network between them, or raise rendezvous_timeout_s."
+                )
+        self._kernels = joined.result()
+        return self._kernels
+
+    def _join(self, model: CompiledModel, kernels: Kernels, options: Options) -> GroupKernels:
+        group = self._group = TorchGroup(
             self._store(),
             self._rank,
-            size,
+            options.mesh.world_size,
             name=self._name,
             backend=options.distributed_backend,
-            device=device,
+            device=options.device,
             address=self._address,
             timeout_s=max(options.rendezvous_timeout_s, options.step_timeout_s) + _MARGIN_S,
-            join_timeout_s=options.rendezvous_timeout_s,
+            join_timeout_s=options.rendezvous_timeout_s + _MARGIN_S,
         )
-        if options.allreduce_strategy == "SYMM_MEM":
-            from autodeploy.distributed.symmetric import SymmetricKernels
+        group.barrier(options.device)  # NCCL finishes connecting on first use, which no graph may capture
+        if options.allreduce_strategy != "SYMM_MEM":
+            return GroupKernels(kernels, group)
+        from autodeploy.distributed.symmetric import SymmetricKernels
 
-            assert isinstance(kernels, TritonKernels)
-            sizes = (_widest_sum(model), model.info.dtype, options.max_num_tokens)
-            self._kernels = SymmetricKernels(kernels, self._group, device, *sizes)
-        else:
-            self._kernels = GroupKernels(kernels, self._group)
-        return self._kernels
+        assert isinstance(kernels, TritonKernels)
+        sizes = (_widest_sum(model), model.info.dtype, options.max_num_tokens)
+        return SymmetricKernels(kernels, group, options.device, *sizes)
 
     def with_leaders_tokens(self, program: Program) -> Program:
         """Only the leader's device has the tokens that were just sampled."""
@@ -103,3 +131,9 @@ def sample_digest(checkpoint: Checkpoint) -> str:
     for key in keys[:: len(keys) // _SAMPLED_TENSORS + 1]:
         digest.update(repr(checkpoint[key].reshape(-1)[:_SAMPLED_VALUES].tolist()).encode())
     return digest.hexdigest()
+
+
+def software() -> str:
+    """Ranks must agree on this: graphs and steps mean what this code takes them to mean."""
+    digest = source_digest(("custom_ops", "custom_ops/triton", "compile", "distributed", "runtime", "weights"))
+    return f"torch {torch.__version__.partition('+')[0]}, autodeploy source {digest.hex()[:8]}"

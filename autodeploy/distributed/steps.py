@@ -1,12 +1,13 @@
 """The runners of a leader and its workers. A step travels as one array of integers."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from autodeploy.distributed.crew import Crew
+from autodeploy.distributed.groups import TorchGroup
 from autodeploy.runtime.runner import Edit, Launched, Runner
 from autodeploy.runtime.sampler import PLAIN, Stages
 from autodeploy.runtime.scheduler import Batch
@@ -15,14 +16,30 @@ _NOTHING = np.empty(0, np.int64)
 _HEADER = 9
 
 
+class _Checked(NamedTuple):
+    """A step's event, after which its tokens count only if its collectives succeeded."""
+
+    event: Any
+    crew: Crew
+    group: TorchGroup
+
+    def synchronize(self) -> None:
+        with self.crew.blaming():
+            if self.event is not None:
+                self.event.synchronize()
+            self.group.check()
+
+
 class LeadingRunner(Runner):
-    def __init__(self, crew: Crew, *arguments: Any) -> None:
+    def __init__(self, crew: Crew, group: TorchGroup, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._crew, self._numbers = crew, {PLAIN: 0}
+        self._crew, self._group, self._numbers = crew, group, {PLAIN: 0}
 
     def launch(self, batch: Batch, edit: Edit | None = None) -> Launched:
         with self._crew.blaming():
-            return super().launch(batch, edit)
+            launched = super().launch(batch, edit)
+        launched.done = _Checked(launched.done, self._crew, self._group)
+        return launched
 
     def _share(self, batch: Batch, stages: Stages, edit: Edit | None) -> None:
         changes = None if batch.page_changes is None else batch.page_changes.reshape(-1)

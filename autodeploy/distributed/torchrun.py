@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from autodeploy.distributed.crew import Crew, late_error
 from autodeploy.distributed.link import Link
+from autodeploy.distributed.local import LOOPBACK
 from autodeploy.errors import EngineError, OptionError, first_line
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -52,9 +53,12 @@ def await_workers(job: Job, world_size: int, timeout_s: float) -> tuple[Crew, li
     token, deadline = secrets.token_hex(16), time.monotonic() + timeout_s
     wanted = {_greeting(token, rank, index): (rank, index) for rank in range(1, world_size) for index in (0, 1)}
     found: dict[tuple[int, int], socket.socket] = {}
-    both = socket.has_dualstack_ipv6()
-    with socket.create_server(("", 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both) as door:
-        job.store.set("leader", json.dumps([door.getsockname()[1], token]))
+    host = LOOPBACK if job.local_size == world_size else ""
+    both = not host and socket.has_dualstack_ipv6()
+    with socket.create_server(
+        (host, 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
+    ) as door:
+        job.store.set("leader", json.dumps([host, door.getsockname()[1], token]))
         while wanted:
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise late_error(sorted({rank for rank, _ in wanted.values()}), "join", timeout_s)
@@ -78,10 +82,10 @@ def await_workers(job: Job, world_size: int, timeout_s: float) -> tuple[Crew, li
 
 def call_leader(job: Job, timeout_s: float) -> Link:
     try:
-        port, token = json.loads(job.store.get("leader"))
+        host, port, token = json.loads(job.store.get("leader"))
     except RuntimeError:
         raise late_error([0], "join", timeout_s) from None
-    ends, host = [], os.environ["MASTER_ADDR"]
+    ends, host = [], host or os.environ["MASTER_ADDR"]
     try:
         for index in (0, 1):
             ends.append(_tuned(socket.create_connection((host, port), timeout_s)))

@@ -16,6 +16,7 @@ import pytest
 
 from autodeploy import EngineError, ModelLoadError, UnsupportedModelError, startup
 from autodeploy import llm as llm_module
+from autodeploy.distributed.groups import TorchGroup
 from autodeploy.distributed.leader import Leader
 from autodeploy.runtime.scheduler import Scheduler
 from support.engines import PATIENCE_S, Gate, eventually, exactly, small_model, start
@@ -58,6 +59,37 @@ def test_a_worker_killed_during_start_up_is_named(owner, name, llama_folder, wor
     before(monkeypatch, owner, name, lambda: workers[1].kill())
     with pytest.raises(EngineError, match="The worker of rank 2 was killed"):
         start(llama_folder, **OPTIONS)
+
+
+def test_a_worker_killed_while_the_group_forms_is_named(llama_folder, workers, monkeypatch):
+    """Rank 0's library never returns, as NCCL's does not."""
+    gate = Gate()
+    monkeypatch.setattr(Leader, "_join", lambda *arguments: (workers[1].kill(), gate()))
+    with pytest.raises(EngineError, match="The worker of rank 2 was killed"):
+        start(llama_folder, **OPTIONS)
+    gate.open()
+
+
+def test_a_collective_that_failed_in_silence_delivers_no_token(llama_folder, workers, monkeypatch):
+    def fail(group):
+        raise EngineError("an NCCL collective failed")
+
+    with start(llama_folder, **OPTIONS) as llm:
+        monkeypatch.setattr(TorchGroup, "check", fail)
+        assert_fails_everything(llm, [llm.generate_async([5], exactly(1))], "an NCCL collective failed")
+
+
+def test_ranks_with_other_software_are_refused(llama_folder, workers, monkeypatch):
+    monkeypatch.setattr("autodeploy.distributed.leader.software", lambda: "torch 3")
+    with pytest.raises(EngineError, match=r"Rank 1 has torch 2.*, and rank 0 has torch 3"):
+        start(llama_folder, **OPTIONS)
+
+
+@pytest.mark.slow
+def test_a_worker_that_freezes_while_it_gets_its_weights_is_named(workers, monkeypatch):
+    before(monkeypatch, Leader, "_brief", lambda: os.kill(workers[0].pid, signal.SIGSTOP))
+    with pytest.raises(EngineError, match="Rank 1 did not take its model in 1 s"):
+        start(small_model("llama", vocab_size=2**15), rendezvous_timeout_s=1, **OPTIONS)
 
 
 def test_a_workers_own_error_reaches_the_user(own_llama_folder, workers, monkeypatch):

@@ -89,6 +89,7 @@ def test_a_long_product_overlaps_its_sum_in_a_graph(tmp_path):
     expected = ops.add_rms_norm(x.float() @ weight.float().T, residual.float(), gain.float(), 1e-6)
     for got, want in zip(results, expected, strict=True):
         assert_close(got, want, dtype)
+    group.check()
     del graph
     kernels.close()
     group.close()

@@ -188,6 +188,17 @@ def test_a_sum_that_is_squared_or_read_twice_is_not_merged():
     assert collectives_of(ranks_of(gm, fuse_all_reduces)[0]) == ["all_reduce"] * 2
 
 
+def test_sums_that_scale_split_values_are_not_merged():
+    def forward(m, x):
+        g = F.linear(x, m.g).tanh()
+        a, b = F.linear(g, m.a) * F.linear(x, m.u).sin(), F.linear(g, m.b) * F.linear(x, m.v).cos()
+        return F.linear(a + b, m.down)
+
+    gm = exported(forward, g=(6, 12), a=(1, 6), b=(1, 6), u=(8, 12), v=(8, 12), down=(12, 8))
+    assert outcome(shard_tp(gm, world_size=2)) == (2, [])
+    ranks_of(gm, fuse_all_reduces)
+
+
 def test_products_join_their_collectives():
     def forward(m, x):
         return mlp(m, ops.rms_norm(x + mlp(m, x), m.gain, 1e-6))

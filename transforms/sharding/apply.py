@@ -44,6 +44,8 @@ def apply_sharding(gm: GraphModule, *, rank: int) -> Report:
             "The graph has changed since its sharding was planned. Run other passes before or after both."
         )
     del gm.meta["sharding"]
+    for name in nodes.keys() - plan.cuts.keys():
+        nodes[name].meta["whole"] = True  # so are all its inputs. A node that a later pass makes is not known to be.
     for name in [name for name in nodes if name in plan.cuts]:
         node, cut = nodes[name], plan.cuts[name]
         local, before = _Rank(node, cut, rank), [code_line(node)]

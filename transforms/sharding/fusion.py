@@ -73,7 +73,7 @@ def _merge_added(gm: GraphModule) -> Report:
     report = Report()
     for total in calls(gm, aten.add.Tensor):
         sums = [_only_from(x, all_reduce, _LINEAR_IN_A_SUM) for x in total.args]  # type: ignore[arg-type]
-        if not all(sums):
+        if not all(sums) or not total.meta.get("whole"):  # a sum times a split value differs between the ranks
             continue
         before, emit = [code_line(node) for node in (*filter(None, sums), total)], Builder(total.next)
         for node in filter(None, sums):
