@@ -1,7 +1,6 @@
 """From a compiled model to a running engine."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
@@ -16,11 +15,10 @@ from autodeploy.options import Options
 from autodeploy.progress import Phases
 from autodeploy.runtime.config import Limits, Planner, Program
 from autodeploy.runtime.engine import Engine
-from autodeploy.runtime.memory import GIB, free_bytes, longest_sequence, pool_bytes
 from autodeploy.runtime.runner import Runner
-from autodeploy.runtime.sampler import Sampler
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.tables import PageTables, Paging
+from autodeploy.sizing import fitting_length, pool_capacity, require_room, with_memory_share
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import loading_weights
 
@@ -129,13 +127,6 @@ def _load(
     return runner
 
 
-def with_memory_share(options: Options, share: float) -> Options:
-    """`options` for a pool that may take only `share` of what it otherwise would."""
-    cache = options.kv_cache_config
-    cache = dataclasses.replace(cache, free_gpu_memory_fraction=cache.free_gpu_memory_fraction * share)
-    return dataclasses.replace(options, kv_cache_config=cache)
-
-
 @contextmanager
 def _memory_errors() -> Iterator[None]:
     try:
@@ -145,47 +136,3 @@ def _memory_errors() -> Iterator[None]:
             "The GPU ran out of memory while starting. Free some, or lower max_num_tokens, max_batch_size or "
             "kv_cache_config's free_gpu_memory_fraction."
         ) from None
-
-
-def require_room(model: CompiledModel, device: torch.device, sharing: int = 1) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    if (needed := sharing * model.weight_bytes) > (free := free_bytes(device)):
-        smaller = "dtype bfloat16" if model.info.dtype == torch.float32 else "a smaller model"
-        raise NotEnoughMemoryError(
-            f"The weights take {needed / GIB:.1f} GiB, and {device} has {free / GIB:.1f} GiB free. "
-            f"Free some memory, or use {smaller}{', or more GPUs (world_size)' * (device.type == 'cuda')}."
-        )
-
-
-def pool_capacity(model: CompiledModel, runner: Runner, paging: Paging, limits: Limits, options: Options) -> int:
-    """Pages, besides the scratch page."""
-    cache, page_bytes = options.kv_cache_config, model.cache_layout.page_bytes(limits.page_size)
-    groups, num_rows = len(paging.windows), limits.max_batch_size + 1
-    most = limits.max_batch_size * paging.state_pages + (
-        limits.max_batch_size * groups * paging.pages_per_group(limits.max_seq_len)
-        if cache.max_tokens is None
-        else groups * (cache.max_tokens // limits.page_size)
-    )
-    asked = most if cache.max_tokens else int(paging.peak_pages(options.max_seq_len or 0))
-    table_bytes = 4 * math.prod(paging.table_shape(num_rows, limits.max_seq_len))
-    reserved = Sampler.extra_bytes(num_rows, model.info.vocab_size) + table_bytes
-    if options.attn_backend == "triton+flashinfer" and limits.capture:  # its steps run outside the graphs' memory
-        torch.cuda.empty_cache()
-        reserved += free_bytes(options.device)
-        runner.rehearse()
-        reserved -= free_bytes(options.device)
-    available = pool_bytes(
-        options.device, runner.rehearse, cache.free_gpu_memory_fraction, reserved, (asked + 1) * page_bytes
-    )
-    return min(most, available // page_bytes - 1)
-
-
-def fitting_length(paging: Paging, capacity: int, limits: Limits, options: Options) -> int:
-    length = longest_sequence(paging, capacity, limits.max_seq_len)
-    if options.max_seq_len is not None and length < options.max_seq_len:
-        raise NotEnoughMemoryError(
-            f"The cache cannot hold one sequence of max_seq_len={options.max_seq_len}. "
-            f"Use at most {length}, or give it more memory in kv_cache_config."
-        )
-    return length

@@ -15,7 +15,7 @@ from autodeploy.runtime.config import Limits
 from autodeploy.runtime.memory import free_bytes, pool_bytes
 from autodeploy.runtime.sampler import Sampler
 from autodeploy.runtime.tables import Paging
-from autodeploy.startup import fitting_length, pool_capacity, require_room, with_memory_share
+from autodeploy.sizing import fitting_length, pool_capacity, require_room, with_memory_share
 from autodeploy.transforms.display.table import Row, Table
 from autodeploy.transforms.repeats import fold_numbers
 
