@@ -28,10 +28,11 @@ class Branches:
             yield
             return
         stack = ["its forward"]
+        size: Any = tokens.node
 
         def note(entering: str | None, *_: Any) -> None:
-            self.modules += stack[-1:] * (len(tokens.node.shape_env.guards) - len(self.modules))
-            self.fixed_by = self.fixed_by or (stack[-1] if tokens.node.expr.is_number else None)
+            self.modules += stack[-1:] * (len(size.shape_env.guards) - len(self.modules))
+            self.fixed_by = self.fixed_by or (stack[-1] if size.expr.is_number else None)
             stack.append(entering) if entering else stack.pop()
 
         hooks = []

@@ -37,6 +37,7 @@ def conv_arguments(tokens, dtype, channels=40, taps=4):
 
 def recurrence_arguments(kind, tokens, dtype, heads=2, groups=1, size=16, value_size=24):
     q, k = randn(1, tokens, 2 * groups, size, dtype=dtype, scale=size**-0.5).chunk(2, 2)
+    q.mul_(0.3).add_(k)  # or a first token's whole result could be a product that cancels to almost nothing
     v, delta = randn(1, tokens, heads, value_size, dtype=dtype), kind in ("delta", "kda")
     spans = {"kda": (1, size), "mamba1": (value_size, 1)}.get(kind, (1, 1))
     decay, strength = -randn(1, tokens, heads, *spans, scale=0.3).abs(), randn(1, tokens, heads, spans[0]).sigmoid()
