@@ -61,7 +61,7 @@ def test_the_plan_is_the_engines(cache):
 
 
 def test_the_cache_gets_its_share_of_what_the_weights_leave(config_only, monkeypatch):
-    for module in ("explain.memory", "runtime.memory", "startup"):
+    for module in ("explain.memory", "runtime.memory", "sizing"):
         monkeypatch.setattr(f"autodeploy.{module}.free_bytes", lambda device: GIB // 256)
     plan = explain(config_only, device="cpu", kv_cache_config={"free_gpu_memory_fraction": 0.5}).memory
     assert plan.num_pages == (GIB // 256 - plan.weight_bytes - plan.step_bytes) // 2 // (16 * 512) - 1

@@ -155,7 +155,7 @@ def test_an_id_that_the_hub_refuses(monkeypatch, error, phrases):
 def test_too_little_memory(llama_folder, monkeypatch):
     monkeypatch.setattr("autodeploy.runtime.memory.free_bytes", lambda device: 1000)
     assert_refused([llama_folder, "--device=cpu"], "No memory is left for the cache", "Free some")
-    monkeypatch.setattr("autodeploy.startup.free_bytes", lambda device: 1000)
+    monkeypatch.setattr("autodeploy.sizing.free_bytes", lambda device: 1000)
     assert_refused([llama_folder, "--device=cpu"], "The weights take", "Free some memory")
 
 
