@@ -28,6 +28,12 @@ def is_single(inputs: Any) -> bool:
     return isinstance(inputs, Sequence) and len(inputs) > 0 and isinstance(inputs[0], numbers.Number)
 
 
+def require_plausible_length(characters: int, max_seq_len: int, truncated: bool) -> None:
+    most = MAX_PROMPT_CHARACTERS if truncated else _MAX_CHARACTERS_PER_TOKEN * max_seq_len
+    if characters > min(most, MAX_PROMPT_CHARACTERS):
+        raise OptionError(f"The prompt has {characters:,} characters, far more than {max_seq_len} tokens hold.")
+
+
 def _unpacked(prompt: Any) -> tuple[str | None, Any]:
     """The prompt's text, and its token ids or else that text."""
     if not isinstance(prompt, Mapping):
@@ -103,11 +109,7 @@ class Intake:
     def encode(self, text: str, add_special_tokens: bool, truncated: bool = True) -> list[int]:
         if self._tokenizer is None:
             raise OptionError(_NO_TOKENIZER.format("it cannot take text", "give token ids"))
-        most = MAX_PROMPT_CHARACTERS if truncated else _MAX_CHARACTERS_PER_TOKEN * self._max_seq_len
-        if len(text) > min(most, MAX_PROMPT_CHARACTERS):
-            raise OptionError(
-                f"The prompt has {len(text):,} characters, far more than {self._max_seq_len} tokens hold."
-            )
+        require_plausible_length(len(text), self._max_seq_len, truncated)
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -5,10 +5,11 @@ from typing import Literal
 
 import pydantic
 import pytest
+import torch
 
 from autodeploy import EngineError, GuidedDecodingParams, OptionError, SamplingParams
 from autodeploy.runtime import sampler
-from autodeploy.runtime.grammar import Cursor
+from autodeploy.runtime.grammar import Cursor, Masks
 from support import vocabularies
 from support.engines import exactly, small_model, start, token_ids
 
@@ -97,6 +98,23 @@ def test_a_grammar_that_fails_on_the_way_fails_only_its_request(llm, monkeypatch
     assert len(handles[0].result().outputs[0].token_ids) == 5
 
 
+def test_a_grammar_that_fails_is_not_tried_for_each_of_its_sequences(llm):
+    broken, sound = (llm._intake._grammar(guided(GuidedDecodingParams(grammar=f'start: "{text}"'))) for text in "ab")
+    cursors = {line: Cursor(sound if line == 3 else broken, 0) for line in range(40)}
+    cursors[0].matcher.consume_token(0)
+    for line in cursors.keys() - {0, 3}:
+        cursors[line].matcher = None
+    assert Masks(torch.device("cpu")).fill(cursors).keys() == cursors.keys() - {3}
+
+
+def test_large_bounds_move_inwards(llm):
+    low, high = 2**53 + 1, 2**53 + 7
+    guide = GuidedDecodingParams(json={"type": "integer", "minimum": low, "maximum": high})
+    assert all(low <= int(output.text) <= high for output in llm.generate("a", guided(guide, n=6)).outputs)
+    guide = GuidedDecodingParams(json={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1})
+    assert abs(int(llm.generate("a", guided(guide)).outputs[0].text)) < 2**63
+
+
 def chain(length):
     links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
@@ -110,6 +128,8 @@ def chain(length):
         ({"regexp": "a"}, {}, "Did you mean 'regex'"),
         ({"regex": "a(?=b)"}, {}, "look-around"),
         ({"regex": r"[^\s\S]"}, {}, "no text can match"),
+        ({"regex": "((a{1000}){1000}){1000}"}, {}, "cannot be enforced"),
+        ({"json": {"enum": [[1234567890123456789]]}}, {}, "would be rounded"),
         ({"regex": "a?" * 5000}, {}, "The limit is 8,192"),
         ({"regex": "\ud800"}, {}, "Unicode"),
         ({"choice": "ab"}, {}, "a list"),

@@ -38,7 +38,7 @@ def serve(
     options: dict[str, Any],
 ) -> None:
     """Compile a model, then serve it with OpenAI's API."""
-    require_extra("serve", "The server", "fastapi", "uvicorn", "prometheus_client", "llguidance")
+    require_extra("serve", "The server", "fastapi", "uvicorn", "httptools", "prometheus_client", "llguidance")
     # Not typer's envvar, which takes an empty key for none and would leave the server open.
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     name = model if served_model_name is None else served_model_name

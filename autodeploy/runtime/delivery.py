@@ -150,10 +150,9 @@ class Delivery:
                 cursors[line] = cursor
         if cursors or self._masks:
             self._masks = self._masks or Masks(device)
-            self._masks.fill(cursors)
-        for line, cursor in cursors.items():
-            if cursor.problem and (sequence := scheduler.sequences.get(rows[line])):
-                self.end(sequence.request, _grammar_failed(cursor.problem))
+            for line, problem in self._masks.fill(cursors).items():
+                if sequence := scheduler.sequences.get(rows[line]):
+                    self.end(sequence.request, _grammar_failed(problem))
 
     def _call_processors(self, rows: list[int], logits: Tensor) -> None:
         """As TensorRT-LLM does. One that raises fails its own request."""

@@ -15,6 +15,8 @@ from autodeploy.errors import OptionError, first_line
 from autodeploy.runtime.transfer import upload
 
 _CACHED_GRAMMARS = 64
+_REHEARSED_TOKENS = 4
+_WAVES = (slice(1), slice(1, 16), slice(16, None))
 _MAX_THREADS = 4  # a usual mask takes some 20 microseconds, and idle threads spin
 
 
@@ -41,8 +43,12 @@ class Grammar:
         limits = LLParserLimits(verbose_errors=False)
         self.start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         self.mask_bytes = -(-vocabulary.vocab_size // 32) * 4
-        self.start.compute_bitmask()  # some faults show only with the first mask
-        if problem := self.start.get_error() or "".join(self.start.get_grammar_warnings()):
+        trial = self.start.deep_copy()  # some faults show only with the first masks
+        for _ in range(_REHEARSED_TOKENS):
+            allowed = int(np.frombuffer(trial.compute_logit_bias(), np.uint8).argmax())
+            if trial.is_stopped() or allowed in vocabulary.eos_tokens or not trial.consume_token(allowed):
+                break
+        if problem := trial.get_error() or "".join(self.start.get_grammar_warnings()):
             raise OptionError(f"The schema or grammar cannot be enforced: {_reason(problem)}")
 
 
@@ -50,7 +56,7 @@ class Cursor:
     """How far one sequence has come in its grammar."""
 
     def __init__(self, grammar: Grammar, position: int) -> None:
-        self.matcher, self.mask_bytes, self._position = grammar.start.deep_copy(), grammar.mask_bytes, position
+        self.grammar, self.matcher, self._position = grammar, grammar.start.deep_copy(), position
 
     def advance(self, tokens: np.ndarray) -> None:
         """`tokens` is the whole sequence, so a step that is planned twice counts once."""
@@ -74,15 +80,32 @@ class Masks:
         self._lines = np.empty(0, np.int64)
         self._masks = torch.empty(0, 0, dtype=torch.uint8)
 
-    def fill(self, cursors: dict[int, Cursor]) -> None:
-        """`cursors` is by line of logits, in order."""
+    def fill(self, cursors: dict[int, Cursor]) -> dict[int, str]:
+        """`cursors` is by line of logits, in order. Returns the lines that cannot go on, with the reason.
+
+        llguidance can take half a second to give up on a mask. So a few of each grammar's sequences go first. If one
+        fails, those that have not had their turn fail with it.
+        """
         self._lines = np.fromiter(cursors, np.int64, len(cursors))
-        if cursors:
-            # Written straight into pinned memory: torch would copy this much with all cores, which then spin.
-            shape = (len(cursors), next(iter(cursors.values())).mask_bytes)
-            masks = self._masks = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-            matchers = [(cursor.matcher, index) for index, cursor in enumerate(cursors.values())]
-            self._executor.unsafe_compute_mask_ptr(matchers, masks.data_ptr(), shape[1], shape[0])
+        groups: dict[Grammar, list[tuple[int, int, Cursor]]] = {}
+        for index, (line, cursor) in enumerate(cursors.items()):
+            groups.setdefault(cursor.grammar, []).append((index, line, cursor))
+        if not groups:
+            return {}
+        # Written straight into pinned memory: torch would copy this much with all cores, which then spin.
+        shape = (len(cursors), next(iter(groups)).mask_bytes)
+        self._masks = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        problems: dict[int, str] = {}
+        for wave in _WAVES:
+            if not (members := [member for group in groups.values() for member in group[wave]]):
+                break
+            matchers = [(cursor.matcher, index) for index, _, cursor in members]
+            self._executor.unsafe_compute_mask_ptr(matchers, self._masks.data_ptr(), shape[1], shape[0])
+            for _, line, cursor in members:
+                if problem := cursor.problem:
+                    skipped = groups.pop(cursor.grammar, [])[wave.stop or len(cursors) :]
+                    problems |= dict.fromkeys([line, *(other for _, other, _ in skipped)], problem)
+        return problems
 
     def apply(self, logits: Tensor, first_line: int) -> None:
         start, end = self._lines.searchsorted([first_line, first_line + len(logits)])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ MAX_GRAMMAR_BYTES = 2**17
 MAX_REGEX_LENGTH = 8192
 MAX_KEYS = 1024
 MAX_REFERENCE_DEPTH = 1200
+_WIDEST = 2**63 - 1024  # the last float64 that llguidance can take for an integer
+_BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 # A small model that may write any amount of white space often writes nothing else.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,32}"}
 
@@ -110,17 +113,35 @@ def _json_expression(schema: Any) -> str:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise OptionError(f"The schema is not JSON: {first_line(error)}") from None
-    _require_tractable(json.loads(text))
-    return f"%json {text}"
+    _vet(own := json.loads(text))
+    return f"%json {json.dumps(own, ensure_ascii=False, separators=(',', ':'))}"
 
 
-def _require_tractable(schema: dict[str, Any]) -> None:
+def _keep_integers_exact(node: dict[str, Any]) -> None:
+    """llguidance reads every number as a float64. A bound moves inwards, and a value is refused."""
+    for key, inwards in _BOUNDS.items():
+        if type(bound := node.get(key)) is int and 2**53 < abs(bound) < 2**1023:
+            bound = max(bound, -_WIDEST) if inwards > 0 else min(bound, _WIDEST)
+            near = float(bound)
+            outside = near < bound if inwards > 0 else near > bound
+            node[key] = int(math.nextafter(near, inwards) if outside else near)
+    values = [node.get(key) for key in ("const", "enum", "multipleOf")]
+    while values:
+        if isinstance(value := values.pop(), dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif type(value) is int and abs(value) > 2**53:
+            raise OptionError(f"The schema's {value!r:.40} is beyond 2**53, and would be rounded. Make it a string.")
+
+
+def _vet(schema: dict[str, Any]) -> None:
+    """Refuse what llguidance would get wrong, crash on or take long over."""
     level: list[Any] = [schema]
     depth, targets = 0, set()
     while level:
         for node in (node for node in level if isinstance(node, dict)):
             if len(node) > MAX_KEYS:
                 raise OptionError(f"An object in the schema has {len(node):,} keys. The limit is {MAX_KEYS:,}.")
+            _keep_integers_exact(node)
             if isinstance(target := node.get("$ref"), str):
                 targets.add(target)
             if isinstance(pattern := node.get("pattern"), str):

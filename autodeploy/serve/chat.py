@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from autodeploy.prompts import require_plausible_length
 from autodeploy.runtime.outputs import CompletionOutput
 from autodeploy.serve.bodies import documented, read_body
 from autodeploy.serve.conversation import template_arguments
@@ -48,6 +49,9 @@ def _generate(
     if body.max_completion_tokens and body.max_tokens not in (None, body.max_completion_tokens):
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Set only one of them.", "max_tokens")
     messages, options = template_arguments(dialect, body, plan.tools)
+    length = service.llm.options.max_seq_len or 0
+    characters = sum(len(message["content"] or "") for message in messages)
+    require_plausible_length(characters, length, bool(body.truncate_prompt_tokens))
     prompt = service.llm.chat_prompt(messages, **options)
     own = {
         "guided_decoding": plan.grammar(prompt["prompt"]),
@@ -57,7 +61,9 @@ def _generate(
         own["max_tokens"] = body.max_completion_tokens
     if plan.needs_special_tokens:
         own["skip_special_tokens"] = False
-    params = sampling_params(body, {"max_tokens": None} | service.defaults, **own)
+    most = service.defaults.get("max_tokens")  # asking for more than fits can be an error, and the client did not ask
+    fits = most is not None and len(prompt["prompt_token_ids"][-(body.truncate_prompt_tokens or 0) :]) + most <= length
+    params = sampling_params(body, service.defaults | {"max_tokens": most if fits else None}, **own)
     choices = [ChatChoice(index, body, spellings, plan, plan.reader(prompt["prompt"])) for index in range(body.n)]
     yield Generation(service.llm.generate_async(prompt, params, bool(body.stream)), [*choices])
 

@@ -51,7 +51,7 @@ def _generate(
     }
     if body.max_tokens == 0:  # the prompt is scored by the step that makes a first token
         own["max_tokens"] = 1
-    params = sampling_params(body, {"max_tokens": _DEFAULT_MAX_TOKENS} | service.defaults, **own)
+    params = sampling_params(body, service.defaults | {"max_tokens": _DEFAULT_MAX_TOKENS}, **own)
     for number, prompt in enumerate(prompts):
         try:
             handle = service.llm.generate_async(prompt, params, bool(body.stream))
@@ -104,6 +104,6 @@ class TextChoice:
     def _score(self, logprobs: TextLogprobs, scored: Any, tokens: list[int], entries: Any) -> dict[str, list[Any]]:
         if self._echo is None:
             return logprobs.extend(tokens, entries)
-        prompt = logprobs.extend(self._handle.prompt_token_ids, scored)
+        prompt = logprobs.extend(self._handle.prompt_token_ids, scored, self._echo)
         logprobs.offset = len(self._echo)
         return {name: prompt[name] + values for name, values in logprobs.extend(tokens, entries).items()}

@@ -28,7 +28,7 @@ def template_arguments(
     if body.reasoning_effort is not None:
         options["reasoning_effort"] = body.reasoning_effort
     for name in options:
-        if not dialect.reads(name):
+        if name not in dialect.options:
             param = "reasoning_effort" if name == "reasoning_effort" else "chat_template_kwargs"
             raise ApiError(400, f"This model's chat template has no option {name!r:.80}.", param)
     options |= body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
@@ -49,9 +49,11 @@ def _plain(dialect: Dialect, message: Message) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
         raise ApiError(400, f"A {message.role} message needs content.", "messages")
     plain = message.model_dump(exclude_none=True)
+    if unsupported := plain.keys() & {"function_call", "audio"}:
+        raise ApiError(400, f"A message's {min(unsupported)} is not supported. Use content or tool_calls.", "messages")
     parts = message.content or ""
     plain["content"] = parts if isinstance(parts, str) else "".join(part.text for part in parts)
-    if message.role == "developer" and not dialect.reads("developer"):
+    if message.role == "developer" and not dialect.knows_developer:
         plain["role"] = "system"
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [{"type": "function"} | call for call in calls]

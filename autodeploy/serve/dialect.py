@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import jinja2.meta
 import regex
 
 from autodeploy.serve.probing import probe_calls
@@ -12,7 +13,9 @@ class Dialect:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, template = tokenizer, tokenizer.chat_template
         self._source = "".join(template.values()) if isinstance(template, dict) else template
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        self.options = _variables(self._source) - reserved
+        self.knows_developer = bool(regex.search("[\"']developer[\"']", self._source))
         self.response_template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
         self.marks = {  # llguidance never matches these tokens by their text
             added.content: token
@@ -24,10 +27,6 @@ class Dialect:
         """What opens and closes reasoning."""
         self.calls = probe_calls(tokenizer)
 
-    def reads(self, name: str) -> bool:
-        """Whether the template can use an option or role of this name."""
-        return name.isidentifier() and name not in self._reserved and bool(regex.search(rf"\b{name}\b", self._source))
-
     def is_hidden(self, *texts: str) -> bool:
         """Whether skipping special tokens would take anything out of `texts`."""
         return any(token in text for text in texts for token in self._special)
@@ -38,3 +37,12 @@ class Dialect:
             return field["open"].strip(), field["close"].strip()
         match = regex.search(r"</(\w+:)?think(ing)?>|\[/THINK\]", self._source)
         return match and (match[0].replace("/", ""), match[0])
+
+
+def _variables(template: str) -> set[str]:
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    plain = regex.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a tag of transformers' own
+    try:
+        return jinja2.meta.find_undeclared_variables(environment.parse(plain))
+    except jinja2.TemplateError:  # it may use a filter or tag that only transformers has
+        return set(regex.findall(r"\w+", template))

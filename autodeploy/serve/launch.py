@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import json
 import logging
+import os
 import resource
 import shlex
 import socket
@@ -114,6 +115,8 @@ def _greeting(service: Service, listener: socket.socket) -> str:
         f"{settings.name} is ready at {url}",
         f"  curl {url}{'/chat' * chats}/completions -H 'Content-Type: application/json'{key} -d {data}",
     ]
+    if settings.api_key and os.environ.get("AUTODEPLOY_API_KEY") != settings.api_key:
+        lines.append("  Set AUTODEPLOY_API_KEY to the key first.")
     if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
         lines.append(f"Anyone who can reach {host}, port {port}, can use it. --api-key sets a key.")
     return "\n".join(lines)

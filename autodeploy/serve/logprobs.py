@@ -59,7 +59,10 @@ class TextLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.offset = 0
 
-    def extend(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None]) -> dict[str, list[Any]]:
+    def extend(
+        self, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None], echo: str | None = None
+    ) -> dict[str, list[Any]]:
+        """`echo` is the text of a prompt's `tokens`. It lacks a BOS or a first space that the tokenizer added."""
         lists: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, entry in zip(tokens, entries, strict=True):
             name, data = self._spellings.of(token)
@@ -67,7 +70,11 @@ class TextLogprobs:
             lists["token_logprobs"].append(entry and max(entry[token].logprob, _LOWEST))
             lists["top_logprobs"].append(entry and self._top(entry))
             lists["text_offset"].append(self.offset)
-            self.offset += 0 if token in self._hidden else len(self._decoder.decode(data))
+            if echo is None:
+                self.offset += 0 if token in self._hidden else len(self._decoder.decode(data))
+            elif token not in self._spellings.special_ids or echo.startswith(name, self.offset):
+                text = self._decoder.decode(data)
+                self.offset += len(text) - (text.startswith(" ") and not echo.startswith(" ", self.offset))
         return lists
 
     def _top(self, entry: TokenLogprobs) -> dict[str, float]:

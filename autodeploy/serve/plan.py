@@ -7,7 +7,7 @@ from autodeploy.serve.conversation import described
 from autodeploy.serve.dialect import Dialect
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import ChatRequest, Function, NamedTool
-from autodeploy.serve.readers import Reader, SyntaxReader
+from autodeploy.serve.readers import GAP, Reader, SyntaxReader
 from autodeploy.serve.sampling import guide
 from autodeploy.serve.syntax import COMMON_SYNTAX, loosely
 from autodeploy.serve.template_reader import TemplateReader
@@ -33,6 +33,10 @@ class Plan:
             parallel = dialect.calls.native or not self._must_call
         self.one_call = not parallel or isinstance(choice, NamedTool)
         self._answer, strict = guide(body.response_format), any(function.strict for function in self._functions)
+        self._verbatim = bool(body.response_format and body.response_format.type in ("regex", "choice"))
+        final = body.messages[-1].content or ""
+        final = final if isinstance(final, str) else "".join(part.text for part in final)
+        self._continued = final if body.continue_final_message else ""
         self.has_grammar = self._must_call or strict or self._answer is not None
 
         fields, calls = (dialect.response_template or {}).get("fields", {}), dialect.calls
@@ -64,11 +68,16 @@ class Plan:
             return TemplateReader(dialect.tokenizer, template, opened, described(self.tools))
         if not thought and not self.tools:
             return Reader()
-        return SyntaxReader(thought, thinking, self._syntax, {function.name for function in self._functions})
+        return SyntaxReader(
+            thought, thinking, self._syntax, {function.name for function in self._functions}, self._verbatim
+        )
 
     def _thought(self, prompt: str) -> tuple[tuple[str, str] | None, bool]:
         """The marks of reasoning, unless the template has closed it already; and whether it has opened it."""
         thought, end = self._dialect.thought, prompt[-256:].rstrip()
+        if thought and (begun := self._continued.strip()):
+            is_open = begun.rfind(thought[0]) > begun.rfind(thought[1])
+            return thought if is_open else None, is_open
         return (None, False) if not thought or end.endswith(thought[1]) else (thought, end.endswith(thought[0]))
 
     def grammar(self, prompt: str) -> GuidedDecodingParams | None:
@@ -76,9 +85,11 @@ class Plan:
         thought, thinking = self._thought(prompt)
         if not self.has_grammar or not (thought or self.tools):
             return self._answer
-        rules = {"start": "reply", "TEXT": "/(?s:.*)/"}
+        rules = {"start": "reply"}
         if thought:
-            reasoning = self._text_up_to(thought[1], "thought", rules) + r" /\n{0,2}/"
+            reasoning = self._text_up_to(thought[1], "thought", rules) + (
+                f" {literal(GAP)}" if self._verbatim else r" /\n{0,2}/"
+            )
             rules["start"] = f"{reasoning} reply" if thinking else f"({self._literal(thought[0])} {reasoning})? reply"
         replies = [] if self._must_call or not self._answer else [self._answer.as_expression()]
         if self.tools:
@@ -89,7 +100,7 @@ class Plan:
             if self._must_call or self._answer:
                 replies.append(f"{self._literal(syntax.first)} {calls}")
             else:
-                replies += ["TEXT", f"{self._text_up_to(syntax.first, 'preface', rules)} {calls}"]
+                replies += ["PREFACE", f"{self._text_up_to(syntax.first, 'preface', rules)} {calls}"]
         rules["reply"] = " | ".join(replies)
         return GuidedDecodingParams(grammar="\n".join(f"{name}: {rule}" for name, rule in rules.items()))
 
@@ -109,9 +120,12 @@ class Plan:
         return " ".join(f"<[{marks[part]}]>" if part in marks else literal(part) for part in self._split(text))
 
     def _text_up_to(self, end: str, name: str, rules: dict[str, str]) -> str:
-        """Any text, and then `end`. It may add a rule called `name`."""
+        """Any text, and then `end`. It adds that text to `rules` as `name` in capitals."""
         trigger = self._split(end := end.lstrip())[0]
         if trigger in self._dialect.marks:
-            return f"TEXT {self._literal(end)}"
-        rules[f"{name}[lazy]"] = f"TEXT /{loosely(trigger)}/"
+            # A reader would take the mark for real also if it were spelled with ordinary tokens.
+            rules[name.upper()] = f"/(?s:.*)/ & ~/(?s:.*){loosely(trigger)}(?s:.*)/"
+            return f"{name.upper()} {self._literal(end)}"
+        rules[name.upper()] = "/(?s:.*)/"
+        rules[f"{name}[lazy]"] = f"{name.upper()} /{loosely(trigger)}/"
         return f"{name} {self._literal(end.removeprefix(trigger.rstrip()))}"

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from autodeploy.errors import unknown_name
 
 MAX_N = 128
+MAX_MESSAGES = 8192
 MAX_PROMPTS = 2048
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
@@ -110,6 +111,12 @@ class TextPart(OpenFields):
     type: Literal["text"]
     text: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_is_text(cls, data: Any) -> Any:
+        refuses = isinstance(data, dict) and data.get("type") == "refusal"
+        return {"type": "text", "text": data.get("refusal")} if refuses else data
+
 
 class FunctionCall(OpenFields):
     name: str
@@ -150,7 +157,7 @@ class NamedTool(Fields):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[Items[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None

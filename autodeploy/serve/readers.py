@@ -12,6 +12,7 @@ Kind = Literal["content", "reasoning_content", "name", "arguments"]
 Piece = tuple[Kind, str]
 """A name starts a call, and arguments add to the latest one."""
 
+GAP = "\n\n"
 _JSON_STRUCTURE = regex.compile(r'\\.?|["{}]', regex.S)
 
 
@@ -50,14 +51,26 @@ class SyntaxReader(Reader):
     """Reasoning can only come first. What looks like a call to a tool that was not offered stays content."""
 
     def __init__(
-        self, thought: tuple[str, str] | None, thinking: bool, syntax: CallSyntax, tool_names: Collection[str]
+        self,
+        thought: tuple[str, str] | None,
+        thinking: bool,
+        syntax: CallSyntax,
+        tool_names: Collection[str],
+        verbatim: bool,
     ) -> None:
+        """`verbatim`: the content keeps its white space, but for the `GAP` after reasoning."""
         super().__init__()
         self._open, self._close = thought or ("", "")
         self._syntax, self._tool_names = syntax, tool_names
         self._state = "thought" if thinking else "start" if thought else "content"
         self._has_markup, self._buffer = thinking, ""
-        self._depth, self._in_string = 0, False
+        self._depth, self._in_string, self._verbatim = 0, False, verbatim
+
+    def _write(self, kind: Kind, text: str) -> None:
+        if not (self._verbatim and kind == "content"):
+            super()._write(kind, text)
+        elif text:
+            self._pieces.append((kind, text))
 
     def read(self, text: str, finish_reason: str | None, eos: str = "") -> list[Piece]:
         self._buffer, last = self._buffer + text, finish_reason is not None
@@ -84,6 +97,12 @@ class SyntaxReader(Reader):
             return None
         self._write("reasoning_content", self._cut(end))
         self._cut(len(self._close))
+        return "gap"
+
+    def _read_gap(self, last: bool) -> str | None:
+        if len(self._buffer) < len(GAP) and not last:
+            return None
+        self._buffer = self._buffer.removeprefix(GAP)
         return "content"
 
     def _read_content(self, last: bool) -> str | None:

@@ -5,9 +5,12 @@ import socket
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from autodeploy.errors import EngineError
 from autodeploy.serve.errors import log
@@ -18,10 +21,29 @@ _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, s
 _LAST_WORDS_S = 1.0
 
 
+class _Http(HttpToolsProtocol):
+    """httptools drops the body of a request that offers HTTP/2. Such a connection goes to h11, which is slower."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._arguments: dict[str, Any] | None = arguments
+
+    def data_received(self, data: Any) -> None:
+        arguments, self._arguments = self._arguments, None
+        if arguments is None or b"\r\nupgrade: h2c" not in bytes(data).partition(b"\r\n\r\n")[0].lower():
+            return super().data_received(data)
+        transport, successor = self.transport, H11Protocol(**arguments)
+        self.connection_lost(ConnectionError())  # with an error, it leaves the transport open
+        transport.set_protocol(successor)
+        successor.connection_made(transport)
+        successor.data_received(data)
+
+
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, service: Service, on_ready: Callable[[], None] = lambda: None) -> None:
         config = uvicorn.Config(
             app,
+            http=_Http,
             lifespan="off",
             log_config=None,
             log_level="error",

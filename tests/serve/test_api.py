@@ -103,7 +103,7 @@ def test_text_is_the_same_streamed_or_not(server, said, fields, expected):
 
 def test_text_parts_give_the_prompt_of_a_string_with_one_bos(server):
     server.chat(max_tokens=1)
-    parts = [{"type": "text", "text": "the "}, {"type": "text", "text": "cat"}]
+    parts = [{"type": "text", "text": "the "}, {"type": "refusal", "refusal": "cat"}]
     server.chat([{"role": "user", "content": parts, "refusal": None}], max_tokens=1)
     (first, _), (second, _) = server.llm.submitted[-2:]
     assert first == second and first["prompt_token_ids"].count(BOS) == 1
@@ -113,7 +113,7 @@ def test_text_parts_give_the_prompt_of_a_string_with_one_bos(server):
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_echo_scores_the_prompt_as_transformers_does(server, model, max_tokens):
-    prompt = "the cat 🙃 sat"
+    prompt = "the</s> cat 🙃 sat"
     fields = {"echo": True, "logprobs": 2, "max_tokens": max_tokens, "temperature": 0, "n": 2}
     reply = server.complete(prompt, **fields, extra_body={"return_token_ids": True, "ignore_eos": True})
     choice, prompt_ids = reply.choices[1], server.llm.tokenizer.encode(prompt)
@@ -175,8 +175,11 @@ def test_defaults_come_from_the_generation_config(llm, tmp_path):
     with Running(Borrowed(llm), read_defaults(tmp_path)) as server:
         server.chat()
         server.complete(temperature=0.9, max_tokens=1)
+        server.service.defaults["max_tokens"] = 2048
+        server.say("ok")
+        server.chat()
     seen = [(params.temperature, params.top_k, params.max_tokens) for _, params in server.llm.submitted]
-    assert seen == [(0.6, 20, 2), (0.9, 20, 1)]
+    assert seen == [(0.6, 20, 2), (0.9, 20, 1), (0.6, 20, None)]
     config.write_text('{"do_sample": false, "temperature": 0.6}')
     assert read_defaults(tmp_path) == {"temperature": 0}
     config.write_text('{"top_p": 7}')
@@ -218,6 +221,10 @@ def schema_format(schema):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content[0].type"),
         ({"messages": HI, "top_logprobs": 2}, 400, "logprobs=true"),
         ({"messages": HI, "max_tokens": 1, "max_completion_tokens": 2}, 400, "only one"),
+        ({"messages": HI * 8193}, 400, "at most 8192"),
+        ({"messages": [{"role": "user", "content": "ab " * 200_000}]}, 400, "600,000 characters"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, 400, "function_call"),
+        ({"messages": HI, "chat_template_kwargs": {"content": 1}}, 400, "no option 'content'"),
         ({"messages": HI, "store": True}, 400, "store"),
         ({"messages": HI, "reasoning_effort": "low"}, 400, "no option 'reasoning_effort'"),
         ({"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}, 400, "no option 'chat_template'"),
@@ -249,6 +256,12 @@ def test_other_routes_methods_and_types_are_refused(server):
         415: server.fetch("/v1/completions", {"prompt": "a"}, {"Content-Type": "text/plain"}),
     }.items():
         assert reply[0] == status and json.loads(reply[1])["error"]["message"]
+
+
+def test_a_request_that_offers_http_2_keeps_its_body(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    status, text = server.fetch("/v1/completions", {"prompt": "a", "max_tokens": 2, "stream": True}, offer)
+    assert status == 200 and text.endswith("[DONE]\n\n")
 
 
 def test_chat_without_a_template_is_a_clear_400(llm, monkeypatch):

@@ -14,6 +14,7 @@ from autodeploy.serve.protocol import ChatRequest
 from autodeploy.serve.syntax import COMMON_SYNTAX, CallSyntax
 from support import chat_templates as templates
 from support.chat_templates import TOOLS, tool
+from support.engines import saying
 from support.servers import HI, NAME, Borrowed, Running, both_ways, chat_tokenizer
 
 OSLO, ODD = '{"city": "Oslo"}', '{"city": "}\\"</tool_call>\\\\", "days": 2}'
@@ -87,6 +88,10 @@ def test_reasoning_that_the_prompt_opened_or_closed():
     learned = dialect("TAGGED")
     assert read(learned, "hm</think>Yes", prompt="assistant:<think>\n") == ("Yes", "hm", [])
     assert read(learned, "<think>a", prompt="assistant:<think></think>\n") == ("<think>a", "", [])
+    continued = {"messages": [*HI, {"role": "assistant", "content": "<think>Let"}], "continue_final_message": True}
+    assert read(learned, " me</think>Yes", **continued) == ("Yes", "me", [])
+    verbatim = {"type": "regex", "regex": "(?s).*"}
+    assert read(learned, "<think>a</think>\n\n\n b\n", response_format=verbatim) == ("\n b\n", "a", [])
     assert read(learned, RAIN, tool_choice="none") == (RAIN, "", [])
 
 
@@ -96,7 +101,8 @@ def test_a_response_template_is_used_where_the_tokenizer_has_one():
     assert learned.calls.native and learned.calls.syntax is None
     assert read(learned, f"<think> hm </think>\nSure.\n{call}\n{call}") == ("Sure.", "hm", [parsed] * 2)
     assert read(learned, "hm</think>Yes", prompt="user:<function=a>assistant:<think>") == ("Yes", "hm", [])
-    assert read(learned, call[:-20], "length") == (call[:-20], "", [])
+    for reason in ("length", "stop"):
+        assert read(learned, call[:-20], reason) == (call[:-20], "", [])
 
     learned = dialect("TAGGED", templates.TAGGED_RESPONSES)
     assert read(learned, f"<tool_call>{{oops</tool_call>{RAIN}") == ("<tool_call>{oops", "", [("rain", OSLO)])
@@ -222,6 +228,9 @@ def test_a_grammar_starts_after_the_reasoning(speaking):
     server = speaking("THINKS_FIRST")
     server.say("any {text}\n</think>\n\nno")
     assert both_ways(server, response_format=choice) == [("no", "any {text}", [], "stop")]
+    server.llm.processor = saying(server.llm.tokenizer.convert_tokens_to_ids([*"a</think>x"]))
+    with pytest.raises(openai.InternalServerError, match="ruled out every token"):
+        server.chat(response_format=choice, max_tokens=10)
 
 
 @pytest.mark.slow
