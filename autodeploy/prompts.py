@@ -38,6 +38,8 @@ def _unpacked(prompt: Any) -> tuple[str | None, Any]:
     """The prompt's text, and its token ids or else that text."""
     if not isinstance(prompt, Mapping):
         return prompt if isinstance(prompt, str) else None, prompt
+    if "multi_modal_data" in prompt:
+        raise OptionError("Only text is supported: images, audio and video are not. Remove 'multi_modal_data'.")
     if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
         raise OptionError(f"A prompt's keys are 'prompt' and 'prompt_token_ids', not {list(prompt)!r:.80}.")
     text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
