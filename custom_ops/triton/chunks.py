@@ -35,8 +35,8 @@ class Blocks(NamedTuple):
     stages: int
 
 
-BLOCKS: Blocks | None = None
-"""For bfloat16. None switches chunks off, and every run then goes token by token."""
+BLOCKS = Blocks(32, 32, 2, 2)
+"""For bfloat16."""
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def _carry(
 
 def suits_chunks(form: Form) -> bool:
     scalars = form.decay_values == form.decay_keys == form.strength_values == 1
-    return BLOCKS is not None and scalars and 16 <= form.key_block <= 256
+    return scalars and 16 <= form.key_block <= 256
 
 
 def by_chunk(
@@ -188,7 +188,7 @@ def by_chunk(
 ) -> None:
     """`inputs` and `shared` are the arguments of `_carry` before and after its three scratch tensors."""
     v, narrow = inputs[2], inputs[2].dtype == torch.bfloat16  # a state may be out of float16's range
-    chunk, width, warps, stages = BLOCKS if BLOCKS and narrow else Blocks(16, 16, 4, 1)
+    chunk, width, warps, stages = BLOCKS if narrow else Blocks(16, 16, 4, 1)
     scores = v.new_empty((len(v), form.heads, chunk), dtype=v.dtype if narrow else torch.float32)
     factors = v.new_empty((len(v), form.heads, 4), dtype=torch.float32)
     scratch, items = (

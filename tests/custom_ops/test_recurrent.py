@@ -3,7 +3,7 @@ import torch
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.step import STATE_LINE
-from autodeploy.custom_ops.triton import KERNELS, Launcher, chunks, unsupported
+from autodeploy.custom_ops.triton import KERNELS, Launcher, unsupported
 from support.kernels import A10, DEVICE, DTYPES, TARGETS, assert_close, paged_case, randn, widened
 
 STEPS = {
@@ -78,9 +78,7 @@ def test_the_convolutions_kernel(step, taps, dtype):
         ("mamba1", "mixed", torch.float32, 4),
     ],
 )
-def test_the_recurrences_kernel(kind, step, dtype, size, monkeypatch):
-    if DEVICE.type == "cpu" and size != 24:
-        monkeypatch.setattr(chunks, "BLOCKS", chunks.Blocks(32, 32, 2, 2))
+def test_the_recurrences_kernel(kind, step, dtype, size):
     sizes = {"size": size, "heads": 2 if kind == "delta" else 1}
     check(ops.cached_recurrence, STEPS[step], 1536, lambda n: recurrence_arguments(kind, n, dtype, **sizes), dtype)
 
