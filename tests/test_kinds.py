@@ -5,7 +5,7 @@ import pytest
 from autodeploy import custom_ops as ops
 from autodeploy.check import check
 from support.engines import assert_follows, exactly, random_prompts, small_model, start, token_ids
-from support.kinds import CHUNKED, compiling, count, needs_indices
+from support.kinds import CHUNKED, compiling, count
 from support.tiny_models import tiny_model
 
 STATE = {ops.cached_conv: 1, ops.cached_recurrence: 1}
@@ -34,7 +34,7 @@ EVERYDAY = ("KDA and latents", "ALiBi", "positions from a count")
 
 
 def marks(kind):
-    return [pytest.mark.slow] * (kind not in EVERYDAY) + [needs_indices] * (kind == "chosen keys")
+    return [pytest.mark.slow] * (kind not in EVERYDAY)
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=marks(kind)) for kind in KINDS])

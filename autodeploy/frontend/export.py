@@ -1,5 +1,6 @@
 """Exports a model, without its weights, to a graph with a dynamic number of tokens."""
 
+import linecache
 import logging
 import sys
 import warnings
@@ -201,15 +202,15 @@ def _culprit(error: Exception, branches: Branches) -> str:
     """The innermost model code that was running, and what went wrong."""
     if "Constraints violated" in str(error):
         return f"{branches.fixed_by or 'its graph'} depends on the number of tokens, as a Python loop over them does"
-    place, trace = "its forward", error.__traceback__
+    place, line, trace = "its forward", "", error.__traceback__
     while trace is not None:
         if isinstance(module := trace.tb_frame.f_locals.get("self"), nn.Module):
             place = type(module).__name__
+            line = linecache.getline(trace.tb_frame.f_code.co_filename, trace.tb_lineno).strip()
         trace = trace.tb_next
-    on_values = "DataDependent" in type(error).__name__
-    return (
-        f"{place} branches on the values of a tensor" if on_values else f"in {place}, {first_line(error).rstrip('.')}"
-    )
+    if "DataDependent" in type(error).__name__:
+        return f"{place} branches on the values of a tensor" + f", at `{line}`" * bool(line)
+    return f"in {place}, {first_line(error).rstrip('.')}"
 
 
 def _unwrapped(module: GraphModule) -> GraphModule:

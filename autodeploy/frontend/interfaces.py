@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from autodeploy import custom_ops as ops
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.frontend.edits import files_of, is_foreign
+from autodeploy.frontend.indexers import plain_indexers
 from autodeploy.frontend.masks import trace_predicate
 from autodeploy.frontend.routed import grouped_products
 from autodeploy.frontend.scans import standing_in
@@ -29,6 +30,8 @@ class _Mask(NamedTuple):
     tensor: Tensor
     version: int
     """It rises when the tensor is written in place."""
+    indices: Tensor | None = None
+    """The chosen keys, without which it is more than its predicate."""
 
 
 _masks: ContextVar[list[_Mask]] = ContextVar("masks")
@@ -56,7 +59,7 @@ def tracing(model: Any) -> Iterator[None]:
             config._experts_implementation = NAME
     token = _masks.set([])
     try:
-        with standing_in(files), grouped_products(model):
+        with standing_in(files), plain_indexers(files, _declare), grouped_products(model):
             yield
     finally:
         _masks.reset(token)
@@ -69,9 +72,13 @@ def _refuse(module: Any, reason: str) -> UnsupportedModelError:
 def _mask(**kwargs: Any) -> Tensor:
     """The real mask, for code that reads it. Attention needs only its predicate, and then the mask is dead code."""
     mask = eager_mask(**kwargs | {"allow_is_bidirectional_skip": False})
-    trace_predicate(kwargs["mask_function"], len(_masks.get()))
-    _masks.get().append(_Mask(mask, mask._version))
+    _declare(mask, kwargs["mask_function"])
     return mask
+
+
+def _declare(mask: Tensor, predicate: Any, indices: Tensor | None = None) -> None:
+    trace_predicate(predicate, len(_masks.get()))
+    _masks.get().append(_Mask(mask, mask._version, indices))
 
 
 def _is_all_of(view: Tensor, mask: Tensor) -> bool:
@@ -99,7 +106,12 @@ def _attention(
     if attention_mask is None:
         raise _refuse(module, "attends with no causal mask, so it is not a causal language model")
     index = next((i for i, mask in enumerate(_masks.get()) if _is_all_of(attention_mask, mask.tensor)), None)
-    if index is None or _masks.get()[index].version != attention_mask._version:
+    known = None if index is None else _masks.get()[index]
+    if (
+        not known
+        or known.version != attention_mask._version
+        or (known.indices is not None and known.indices is not indices)
+    ):
         raise _refuse(module, "builds or edits its own attention mask, which is not supported")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     # Not None, which code that reads the weights only when there are any would pass over.

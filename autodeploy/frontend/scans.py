@@ -5,8 +5,6 @@ public interface, so each use is checked against the function itself, on a small
 """
 
 import functools
-import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,12 +15,11 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from autodeploy import custom_ops as ops
-from autodeploy.errors import UnsupportedModelError, first_line
-from autodeploy.frontend.edits import is_foreign
+from autodeploy.errors import first_line
+from autodeploy.frontend.patching import refuse, replacing
 
 _UNIT_EPS = 1e-6
 _PROBE_TOKENS = 9
-_patching = threading.RLock()
 
 
 def _conv(hidden_states: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, **_: Any) -> Tensor:
@@ -95,52 +92,23 @@ _STAND_INS: dict[str, tuple[Callable[..., Any], dict[str, str]]] = {  # with a s
 }
 
 
-def _refuse(name: str, reason: str) -> UnsupportedModelError:
-    return UnsupportedModelError(f"Cannot compile this model: its `{name}` {reason}.")
-
-
-def _layers(function: Any) -> list[Any]:
-    """Its outermost wrapper, and the torch code inside. With the `kernels` package, a module holds the wrapper."""
-    if isinstance(function, torch.nn.Module):
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
-    return [function, inspect.unwrap(function)]
-
-
 @contextmanager
 def standing_in(files: set[Any]) -> Iterator[None]:
-    """Replace the functions in these modelling files, for this thread. One that the user has replaced stays."""
-    thread, checks = threading.get_ident(), {}
+    """Put our ops in place of the functions in these modelling files."""
+    checks = {}
 
-    def replacement(name: str, original: Any) -> Callable[..., Any]:
-        plain, (ours, shapes) = _layers(original)[-1], _STAND_INS[name]
-        signature = inspect.signature(plain)
+    def stand_in(name: str, original: Any, given: dict[str, Any]) -> Any:
+        ours, shapes = _STAND_INS[name]
+        tensors = [key for key, value in given.items() if isinstance(value, Tensor)]
+        if unknown := [key for key in tensors if key not in shapes]:
+            raise refuse(name, f"is given the tensor `{unknown[0]}`, which is not supported")
+        options = {key: value for key, value in given.items() if key not in tensors}
+        check = functools.partial(_require_equal, name, original, {key: shapes[key] for key in tensors}, options)
+        checks[original, *tensors, repr(options)] = check
+        return ours(**given)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
-                return original(*args, **kwargs)
-            bound = signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            given = {key: value for key, value in bound.arguments.items() if key != "kwargs"}
-            tensors = [key for key, value in given.items() if isinstance(value, Tensor)]
-            if unknown := [key for key in tensors if key not in shapes]:
-                raise _refuse(name, f"is given the tensor `{unknown[0]}`, which is not supported")
-            options = {key: value for key, value in given.items() if key not in tensors}
-            check = functools.partial(_require_equal, name, plain, {key: shapes[key] for key in tensors}, options)
-            checks[plain, *tensors, repr(options)] = check
-            return ours(**given)
-
-        return call
-
-    with _patching:
-        found = [(file, name, vars(file)[name]) for file in files for name in _STAND_INS if name in vars(file)]
-        found = [entry for entry in found if not any(map(is_foreign, _layers(entry[2])))]
-        for file, name, original in found:
-            setattr(file, name, replacement(name, original))
-        try:
-            yield
-        finally:
-            for file, name, original in found:
-                setattr(file, name, original)
+    with replacing(files, _STAND_INS, stand_in):
+        yield
     for check in checks.values():
         check()
 
@@ -155,4 +123,4 @@ def _require_equal(name: str, original: Callable[..., Any], shapes: dict[str, st
     try:
         torch.testing.assert_close(_STAND_INS[name][0](**arguments), original(**arguments), rtol=1e-4, atol=1e-4)
     except Exception as error:
-        raise _refuse(name, f"does not compute what is known by that name ({first_line(error)})") from error
+        raise refuse(name, f"does not compute what is known by that name ({first_line(error)})") from error

@@ -13,7 +13,7 @@ from autodeploy.transforms import absorb_latents, insert_cache, match_attention,
 from support import vocabularies
 from support.engines import assert_follows, exactly, logits_of, random_prompts, small_model, start, token_ids
 from support.graphs import outcome, token_inputs
-from support.kinds import compiling, count, needs_indices
+from support.kinds import compiling, count
 from support.tiny_models import randomize, tiny_config
 
 pytestmark = pytest.mark.slow
@@ -53,13 +53,28 @@ def test_a_scan_that_computes_something_else_is_refused(monkeypatch):
     assert source.torch_chunk_gated_delta_rule is scan
 
 
-@pytest.mark.parametrize("model_type", ["kimi_linear", pytest.param("deepseek_v32", marks=needs_indices)])
+@pytest.mark.parametrize("model_type", ["kimi_linear", "deepseek_v32"])
 def test_the_graph_equals_the_model_after_every_pass(model_type):
     model, inputs = small_model(model_type), token_inputs()
     gm = autodeploy.export(model)
     torch.testing.assert_close(gm(*inputs)[0], logits_of(model, inputs[0][0].tolist()), atol=1e-4, rtol=0)
     reports = run_passes(gm, [match_rope, match_attention, absorb_latents, insert_cache], verify=inputs)
     assert outcome(reports[2]) == (1 if model_type == "kimi_linear" else 2, [])
+
+
+@pytest.mark.parametrize("change", ["choice", "padding"])
+def test_sparse_attention_that_chooses_otherwise_is_refused(monkeypatch, change):
+    model, source = small_model("deepseek_v32"), transformers.models.deepseek_v32.modeling_deepseek_v32
+    if not hasattr(source, "select_indexer_tokens"):
+        pytest.skip("this transformers chooses keys without helpers")
+    if change == "choice":
+        select = source.select_topk_indices
+        monkeypatch.setattr(source, "select_topk_indices", lambda scores, budget: select(scores, budget).clamp(max=3))
+    else:
+        count = source.create_compression_mask
+        monkeypatch.setattr(source, "create_compression_mask", lambda **given: (count(**given) - 1).clamp(min=0))
+    with pytest.raises(UnsupportedModelError, match="does not compute" if change == "choice" else "neither causal"):
+        autodeploy.export(model)
 
 
 def test_a_position_table_with_an_offset_bounds_the_context():

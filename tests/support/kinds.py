@@ -3,15 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
-from transformers import masking_utils
-
 from autodeploy import llm
 
-needs_indices = pytest.mark.skipif(
-    hasattr(masking_utils, "build_attention_mask_from_topk"),
-    reason="this transformers builds sparse attention's mask itself, which is refused",
-)
 CHUNKED = {
     "max_num_tokens": 7,
     "max_batch_size": 4,
