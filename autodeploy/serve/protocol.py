@@ -13,6 +13,7 @@ MAX_PROMPTS = 2048
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"
+_CONVERSATION = [{"role": "user", "content": "Name a river."}]
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -100,7 +101,7 @@ class GenerationRequest(Fields):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    prompt: Annotated[str | Items[int] | Items[str] | Items[Items[int]], Field(examples=["Once upon a"])]
     echo: bool | None = None
     logprobs: TopCount | None = None
     best_of: int | None = None
@@ -157,7 +158,7 @@ class NamedTool(Fields):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES, examples=[_CONVERSATION])]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
