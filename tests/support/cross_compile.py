@@ -10,7 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from autodeploy import custom_ops as ops
-from autodeploy.custom_ops.triton import KERNELS, Launcher, Target, unsupported
+from autodeploy.custom_ops.triton import KERNELS, Launcher, Target, one_shot, unsupported
+from autodeploy.custom_ops.triton.attention import Delegate
 
 TARGETS = {
     80: Target(80, 166912, 108),
@@ -91,6 +92,8 @@ def calls(dtype, thorough):
         if thorough or tokens == 1:
             experts = torch.empty(tokens, 2, dtype=torch.int64)
             yield ops.moe, (x, experts, empty(tokens, 2), empty(8, 512, 1024), empty(8, 1024, 256), "silu gated")
+    for outputs in (2304, 5120, 18432) if thorough else ():  # three splits, one wave, and three waves
+        yield ops.fused_linear, (empty(64, 9216), empty(outputs, 9216))
     yield from state_and_latent_calls(dtype, thorough)
     yield ops.add_rms_norm, (x, x, empty(1024), 1e-6, True)
     yield ops.activate, (x, "gelu_tanh gated limit=7.0")
@@ -100,6 +103,14 @@ def calls(dtype, thorough):
     if thorough:
         for sizes in ((8, 4, 256), (32, 8, 64), (32, 32, 80), (8, 1, 512)):
             yield ops.paged_attention, attention_arguments(dtype, *sizes, 4, True)
+
+
+def compile_those_without_an_op(compiler, dtype):
+    for takes_singles in (False, True):
+        delegate = Delegate(lambda *tensors: None, takes_singles)
+        KERNELS[ops.paged_attention](compiler, *attention_arguments(dtype, 32, 8, 128, 4, False), delegate=delegate)
+    boxes, x = one_shot.Mailboxes.at([0, 0], 0, 4096, dtype, torch.device("cpu")), torch.empty(8, 4096, dtype=dtype)
+    one_shot.all_reduce_rms_norm(compiler, boxes, x, x, x[0], 1e-6, True)
 
 
 if __name__ == "__main__":
@@ -112,4 +123,5 @@ if __name__ == "__main__":
                 assert dtype == torch.float32 and args[0].shape[3] > 256
             else:
                 KERNELS[op](compiler, *args)
+    compile_those_without_an_op(compiler, torch.bfloat16)
     print(compiler.count, "kernels")
