@@ -50,8 +50,7 @@ class KvCacheConfig:
         flag("enable_block_reuse", self.enable_block_reuse)
         if self.max_tokens is not None:
             self.max_tokens = integer("The cache's max_tokens", self.max_tokens, self.tokens_per_block)
-        if self.dtype != "auto":
-            raise OptionError(f"A cache dtype of {self.dtype!r} is not supported. Use 'auto', the model's own.")
+        choice("cache dtype", self.dtype, ("auto", "fp8"))
 
 
 @dataclass
@@ -87,6 +86,7 @@ class Options:
     skip_loading_weights: bool = False
     device: Any = None
     dtype: Any = "auto"
+    quantization: str | None = None
     max_batch_size: Any = None
     max_num_tokens: Any = None
     max_seq_len: int | None = None
@@ -121,6 +121,8 @@ class Options:
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise OptionError("skip_tokenizer_init would ignore the given tokenizer. Set only one of them.")
         choice("backend", self.backend, ("autodeploy", "_autodeploy", "pytorch"))
+        if self.quantization is not None:
+            choice("quantization", self.quantization, ("fp8",))
         if self.guided_decoding_backend is not None:
             choice("guided_decoding_backend", self.guided_decoding_backend, ("llguidance",))
         if self.speculative_config is not None:

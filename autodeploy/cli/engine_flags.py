@@ -18,6 +18,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "config": (Path, "A YAML file of LLM's options. Flags win over it."),
     "device": (str, "cpu, cuda or cuda:N. Default: the GPU, if there is one."),
     "dtype": (str, "bfloat16, float16 or float32. Default: the checkpoint's on a GPU, float32 on a CPU."),
+    "quantization": (str, "fp8: quantise linear layers and experts on loading. A quantised checkpoint needs no flag."),
+    "kv_cache_dtype": (str, "auto, which is the model's dtype, or fp8."),
     "max_batch_size": (int, "The most sequences that run at once."),
     "max_num_tokens": (int, "The most tokens in one step."),
     "max_seq_len": (int, "The longest prompt and output together."),
@@ -32,6 +34,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "skip_loading_weights": (bool, "Use random weights."),
 }
 _OPTIONS = {"tp": "tensor_parallel_size", "ep": "moe_expert_parallel_size"}
+_SECTION_KEYS = {"kv_cache_dtype": ("kv_cache_config", "dtype")}
 
 
 class _Loader(yaml.SafeLoader):
@@ -61,6 +64,20 @@ def read_config(path: Path) -> dict[str, Any]:
     return content
 
 
+def _overlay(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A flag for a key of a section leaves the section's other keys as they are."""
+    options = dict(config)
+    for name, value in given.items():
+        if name not in _SECTION_KEYS:
+            options[name] = value
+            continue
+        section, key = _SECTION_KEYS[name]
+        if not isinstance(keys := options.get(section) or {}, dict):
+            raise OptionError(f"{section} must be a section of `name: value` lines, not {keys!r:.60}.")
+        options[section] = keys | {key: value}
+    return options
+
+
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` the shared flags. It receives those that were set as its `options`, a dict for `LLM`."""
 
@@ -70,7 +87,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         given = {_OPTIONS.get(name, name): value for name in flags if (value := arguments.pop(name)) is not None}
         config = read_config(given.pop("config")) if "config" in given else {}
-        command(**arguments, options=config | given)
+        command(**arguments, options=_overlay(config, given))
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
     annotations: dict[str, Any] = {
