@@ -45,6 +45,8 @@ class PackedStack(list[PackedMatrix]):
 
 def pack(weight: Tensor) -> Tensor | PackedMatrix | PackedStack:
     """A matrix, or a stack of them. It comes back as it is where torch has no faster layout for it."""
+    if not isinstance(weight, Tensor):
+        return weight
     if weight.dtype != torch.float32 or not weight.numel() or not torch.backends.mkldnn.is_available():
         return weight
     return PackedMatrix(weight) if weight.ndim == 2 else PackedStack(weight)

@@ -15,7 +15,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.compile.islands import Island, compile_islands
 from autodeploy.compile.kernels import Kernels
 from autodeploy.compile.model import CompiledModel
-from autodeploy.custom_ops import cpu
+from autodeploy.custom_ops import collectives, cpu
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.runtime.config import Program
 
@@ -25,6 +25,8 @@ _MATRIX_ARGUMENTS: dict[Any, tuple[int, ...]] = {
     ops.fused_linear: (1,),
     ops.expert_linear: (2,),
     ops.moe: (3, 4),
+    collectives.linear_all_reduce: (1,),
+    collectives.all_reduce_rms_norm: (5,),
 }
 _PACKED = "_packed"
 
@@ -38,17 +40,17 @@ def has_kernel(node: Node) -> bool:
     return node.target in ops.REFERENCES and node.target is not ops.rope
 
 
-def _matrices(node: Node) -> list[Node]:
+def matrices_of(node: Node) -> list[Node]:
     """The weights that a node multiplies by."""
     places = _MATRIX_ARGUMENTS.get(node.target, ()) if has_kernel(node) else ()
-    return [x for index in places if isinstance(x := node.args[index], Node) and x.op == "get_attr"]
+    return [x for index, x in enumerate(node.args) if index in places and isinstance(x, Node) and x.op == "get_attr"]
 
 
 def _pack_matrices(model: CompiledModel, weights: dict[str, Any]) -> None:
     """Add each matrix in a CPU's layout, and drop the plain one unless it has another use, such as an embedding."""
     nodes = (*model.body.nodes, *model.head.nodes)
-    plain = {x.target for node in nodes for x in node.all_input_nodes if x not in _matrices(node)}
-    for name in dict.fromkeys(str(x.target) for node in nodes for x in _matrices(node)):
+    plain = {x.target for node in nodes for x in node.all_input_nodes if x not in matrices_of(node)}
+    for name in dict.fromkeys(str(x.target) for node in nodes for x in matrices_of(node)):
         weights[name + _PACKED] = cpu.pack(weights[name] if name in plain else weights.pop(name))
 
 
@@ -89,7 +91,7 @@ def _function(
         if has_kernel(node) or isinstance(node.target, Island):
             attributes[node.name] = kernels.implementation(node.target)
             with graph.inserting_before(node):
-                for matrix in _matrices(node):
+                for matrix in matrices_of(node):
                     if (name := f"{matrix.target}{_PACKED}") in weights:
                         node.replace_input_with(matrix, graph.get_attr(name))
                 node.args = (graph.get_attr(node.name), *node.args)

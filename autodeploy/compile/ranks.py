@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from autodeploy.compile.model import CompiledModel
+from autodeploy.compile.packing import keep_packed
 from autodeploy.compile.staging import stage
 from autodeploy.frontend.export import Exported
 from autodeploy.transforms import apply_sharding, copy_graph, in_lockstep
@@ -41,6 +42,6 @@ def compile_ranks(
     in_step = ((model.collectives, model.cache_layout.windows) for model in models)
     assert len(set(map(repr, in_step))) == 1, "the ranks would not make the same collectives in the same order"
     return [
-        dataclasses.replace(model, recipes={name: for_rank(recipe, rank) for name, recipe in model.recipes.items()})
+        keep_packed(dataclasses.replace(model, recipes={name: for_rank(x, rank) for name, x in model.recipes.items()}))
         for rank, model in enumerate(models)
     ]

@@ -9,6 +9,10 @@ import torch
 from autodeploy.errors import OptionError
 from autodeploy.weights.checkpoint import Checkpoint, open_checkpoint
 
+QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+"""Where ModelOpt, AutoGPTQ and AutoAWQ describe a checkpoint whose config.json does not."""
+CONFIG_FILES = ("config.json", "generation_config.json", *QUANTISATION_FILES)
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -21,6 +25,8 @@ class ModelSource:
     trust_remote_code: bool = False
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     random_weights: bool = False
+    quantization: str | None = None
+    """What to quantise plain weights to."""
 
     @property
     def folder(self) -> Path | None:

@@ -1,5 +1,6 @@
 """Follows recipes. Each checkpoint tensor is copied straight into its place in the final one."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,9 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.quantised import QuantisedMatrix
 from autodeploy.errors import ModelLoadError
 from autodeploy.weights.checkpoint import Checkpoint
-from autodeploy.weights.recipes import Constant, Derived, Random, Recipe, Stored
+from autodeploy.weights.layouts import column_order, cut_columns, quantise, unpack
+from autodeploy.weights.recipes import Constant, Derived, Packed, Quantised, Random, Recipe, Rows, Stored
+from autodeploy.weights.rows import in_chunks, rows_of
+from autodeploy.weights.slicing import narrow
 
 aten = torch.ops.aten
 _SELECTING = (aten.slice.Tensor, aten.select.int, aten.permute.default, aten.transpose.int, aten.reshape.default)
@@ -19,8 +24,8 @@ _GPU_READERS = 8  # page faults on the mapped file, not the bus, limit one threa
 
 def load_weights(
     recipes: Mapping[str, Recipe], checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device
-) -> dict[str, Tensor]:
-    """A fresh, contiguous tensor for each recipe. Equal ones share."""
+) -> dict[str, Any]:
+    """A fresh, contiguous tensor for each recipe, or a `QuantisedMatrix` for a `Packed` one. Equal ones share."""
     with loading_weights(recipes, checkpoint, constants, device) as (weights, wait):
         wait(lambda count: None)
     return weights
@@ -29,11 +34,11 @@ def load_weights(
 @contextmanager
 def loading_weights(
     recipes: Mapping[str, Recipe], checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device
-) -> Iterator[tuple[dict[str, Tensor], Callable[[Callable[[int], None]], None]]]:
-    """The weights, and `wait(on_bytes)`. Until that returns, their floats hold anything. Indices are right at once."""
+) -> Iterator[tuple[dict[str, Any], Callable[[Callable[[int], None]], None]]]:
+    """The weights, and `wait(on_bytes)`. Until that returns, floats and codes hold anything, but no index does."""
     cook, futures = _Cook(checkpoint, constants, device), []  # type: ignore[var-annotated]
     pool = ThreadPoolExecutor(_GPU_READERS if device.type == "cuda" else 1, "autodeploy-load")
-    tensors = {one: torch.empty(one.shape, dtype=one.dtype, device=device) for one in dict.fromkeys(recipes.values())}
+    tensors = {one: cook.allocate(one) for one in dict.fromkeys(recipes.values())}
     weights = {name: tensors[recipe] for name, recipe in recipes.items()}
 
     def wait(on_bytes: Callable[[int], None]) -> None:
@@ -44,7 +49,7 @@ def loading_weights(
 
     def submit(chosen: list[Recipe]) -> None:
         for recipe in chosen:  # popped, so that the caller can drop a weight
-            futures.extend(pool.submit(cook.fill, *piece) for piece in _pieces(tensors.pop(recipe), recipe))
+            futures.extend(pool.submit(*job) for job in cook.jobs(tensors.pop(recipe), recipe))
 
     try:
         submit([recipe for recipe in tensors if not recipe.dtype.is_floating_point])
@@ -83,6 +88,55 @@ class _Cook:
     def __init__(self, checkpoint: Checkpoint, constants: Mapping[str, Tensor], device: torch.device) -> None:
         self._checkpoint, self._constants, self._device = checkpoint, constants, device
 
+    def allocate(self, recipe: Recipe) -> Any:
+        if not isinstance(recipe, Packed):
+            return torch.empty(recipe.shape, dtype=recipe.dtype, device=self._device)
+        form, parts = recipe.form, {name: self.allocate(part) for name, part in recipe.parts().items()}
+        if form.order:
+            parts["order"].copy_(column_order(recipe.rows[0].source, self._value))
+        return QuantisedMatrix(
+            form.kind, group=form.group or recipe.shape[-1], rounds_inputs=form.rounds_inputs, **parts
+        )
+
+    def jobs(self, out: Any, recipe: Recipe) -> Iterator[tuple[Any, ...]]:
+        """Calls that fill `out`, in any order. Each returns the bytes that it wrote."""
+        if isinstance(recipe, Packed):
+            yield from ((self._fill_rows, out, *piece) for piece in in_chunks(recipe.rows))
+        else:
+            yield from ((self.fill, *piece) for piece in _pieces(out, recipe))
+
+    @torch.inference_mode()
+    def _fill_rows(self, out: QuantisedMatrix, first: int, rows: Rows) -> int:
+        matrix = cut_columns(self._quantised(rows), rows.column, out.shape[-1], out.group)
+        if matrix.order is not None and (out.order is None or not torch.equal(matrix.order, out.order)):
+            raise ModelLoadError("The checkpoint's g_idx has changed since it was compiled. Set compile_cache=False.")
+        written = 0
+        for name in ("codes", "scales", "zeros"):
+            if (part := getattr(out, name)) is not None:
+                written += part.flatten(0, -2)[first : first + len(rows)].copy_(getattr(matrix, name)).nbytes
+        return written
+
+    def _quantised(self, rows: Rows) -> QuantisedMatrix:
+        """`rows`, with all their columns, on the device."""
+        source = rows.source
+        assert isinstance(source, Quantised)
+        if source.layout != "float":
+            return unpack(source, rows, self._value, self._device)
+        plain = narrow(source.codes, 0, rows.matrix, rows.matrix + 1) if len(source.shape) == 3 else source.codes
+        plain = narrow(plain, len(plain.shape) - 2, rows.start, rows.stop)
+        values = self.allocate(plain)
+        for piece in _pieces(values, plain):
+            self.fill(*piece)
+        order = column_order(source, self._value).to(self._device) if source.form.order else None
+        return dataclasses.replace(quantise(values.flatten(0, -2)[:: rows.step], source.form), order=order)
+
+    def _dequantised(self, recipe: Quantised) -> Tensor:
+        out = self.allocate(recipe).flatten(0, -2)
+        for first, rows in in_chunks(rows_of(recipe)):
+            matrix, place = self._quantised(rows), out[first : first + len(rows)]
+            place[:, slice(None) if matrix.order is None else matrix.order] = matrix.values().to(out.dtype)
+        return out.view(recipe.shape)
+
     @torch.inference_mode()  # the caller may have made `out` in it
     def fill(self, out: Tensor, recipe: Recipe) -> int:
         value = self._value(recipe, convert=False)
@@ -113,9 +167,12 @@ class _Cook:
         if isinstance(recipe, Constant):
             return self._constants[recipe.name]
         if isinstance(recipe, Random):
-            generator = torch.Generator(self._device).manual_seed(recipe.seed)
-            values = torch.empty(recipe.shape, dtype=recipe.dtype, device=self._device)
-            return values.normal_(recipe.mean, recipe.std, generator=generator)
+            generator, values = torch.Generator(self._device), self.allocate(recipe)
+            for seed, part in enumerate(values if values.ndim == 3 else [values], recipe.seed):
+                part.normal_(recipe.mean, recipe.std, generator=generator.manual_seed(seed))
+            return values
+        if isinstance(recipe, Quantised):
+            return self._dequantised(recipe)
         if not isinstance(recipe, Derived):
             return recipe
         if recipe.op in _SELECTING:

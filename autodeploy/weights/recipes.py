@@ -1,9 +1,11 @@
 """Recipes: plain, hashable data that says how a tensor derives from a checkpoint."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
+
+from autodeploy.custom_ops.quantised import FP8, Kind
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Constant(Recipe):
 
 @dataclass(frozen=True)
 class Random(Recipe):
-    """Normal values, the same for the same `seed` on the same kind of device."""
+    """Normal values, the same for the same `seed` on the same kind of device. Each matrix of a stack adds 1 to it."""
 
     seed: int
     mean: float
@@ -47,6 +49,85 @@ class Derived(Recipe):
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...] = ()
     item: int | None = None
+
+
+@dataclass(frozen=True)
+class Form:
+    """What rows must have in common to share one `QuantisedMatrix`."""
+
+    kind: Kind
+    group: int | None = None
+    """None is a whole row."""
+    scale_dtype: torch.dtype = torch.float32
+    has_zeros: bool = False
+    order: str | None = None
+    """Names the order of the columns, if those of a group are not neighbours."""
+    rounds_inputs: bool = False
+
+
+Layout = Literal["float", "rows", "gptq", "gptq_v2", "awq"]
+
+
+@dataclass(frozen=True)
+class Quantised(Recipe):
+    """The values of a quantised (outputs, inputs) matrix, or of a stack of them."""
+
+    form: Form
+    layout: Layout
+    """How the tensors below are arranged. With `float`, `codes` are plain values that are yet to be quantised."""
+    codes: Recipe
+    scales: Recipe | None = None
+    zeros: Recipe | None = None
+    groups: Recipe | None = None
+    """The group of each column."""
+    block: int = 1
+    """Neighbouring rows that share their scales."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`range(start, stop, step)` of one matrix of `source`, from `column` on."""
+
+    source: Recipe
+    matrix: int
+    start: int
+    stop: int
+    step: int = 1
+    column: int = 0
+
+    def __len__(self) -> int:
+        return len(range(self.start, self.stop, self.step))
+
+
+@dataclass(frozen=True)
+class Packed(Recipe):
+    """A `QuantisedMatrix`, which stands in for a tensor of `shape`. `rows` fill it in order."""
+
+    form: Form
+    rows: tuple[Rows, ...]
+
+    def parts(self) -> dict[str, Recipe]:
+        """The shape and dtype of each of its tensors."""
+        (*outputs, width), form = self.shape, self.form
+        by_group = (*outputs, -(-width // (form.group or width)))
+        codes = Recipe(self.shape, FP8) if form.kind == "fp8" else Recipe((*outputs, width // 2), torch.uint8)
+        parts = {"codes": codes, "scales": Recipe(by_group, form.scale_dtype)}
+        parts |= {"zeros": Recipe(by_group, torch.uint8)} if form.has_zeros else {}
+        return parts | ({"order": Recipe((width,), torch.int64)} if form.order else {})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts().values())
+
+
+def as_stored(name: str, recipe: Recipe) -> tuple[Recipe, dict[str, Recipe]]:
+    """`recipe` for a process that is sent a loaded model's weights, and by key the plain tensors to send it."""
+    if not isinstance(recipe, Packed):
+        return Stored(recipe.shape, recipe.dtype, name), {name: recipe}
+    keys: dict[Any, str] = {rows.source: f"{name}.{number}" for number, rows in enumerate(recipe.rows)}
+    sent = {source: replace(source, codes=Stored(source.shape, source.dtype, key)) for source, key in keys.items()}
+    rows = tuple(replace(rows, source=sent[rows.source]) for rows in recipe.rows)
+    return replace(recipe, rows=rows), {key: source.codes for source, key in keys.items()}
 
 
 def derive(result: torch.Tensor, op: Any, args: Any, kwargs: dict[str, Any], item: int | None = None) -> Derived:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autodeploy.custom_ops.collectives import rank_part, spans_of
-from autodeploy.weights.recipes import Derived, Recipe
+from autodeploy.weights.recipes import Derived, Random, Recipe
 
 aten = torch.ops.aten
 _ELEMENTWISE = (aten.clone.default, aten.contiguous.default, aten.to.dtype, aten._to_copy.default, aten.alias.default)
@@ -31,6 +31,8 @@ def narrow(recipe: Recipe, axis: int, start: int, end: int) -> Recipe:
     if (start, end) == (0, recipe.shape[axis]):
         return recipe
     shape = _resized(recipe.shape, axis, end - start)
+    if isinstance(recipe, Random) and len(shape) == 3 and axis == 0:
+        return dataclasses.replace(recipe, shape=shape, seed=recipe.seed + start)
     if isinstance(recipe, Derived) and recipe.item is None and (args := _narrow_inputs(recipe, axis, start, end)):
         return dataclasses.replace(recipe, shape=shape, args=args)
     return Derived(shape, recipe.dtype, aten.slice.Tensor, (recipe, axis, start, end, 1))

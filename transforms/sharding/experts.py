@@ -36,14 +36,14 @@ def split_experts(plan: Plan, mixtures: list[Node], ep_size: int) -> Report:
     report = Report()
     for node in mixtures:
         try:
-            plan.cuts[node.name], how = _cut(node, ep_size, plan.world_size // ep_size)
+            plan.cuts[node.name], how = _cut(node, ep_size, plan.world_size // ep_size, plan.unit)
             report.matches.append(plan.decide(node, "experts", how))
         except Miss as miss:
             report.misses.append(plan.decide(node, "experts", f"`moe` {miss}", split=False))
     return report
 
 
-def _cut(node: Node, ep_size: int, tp_size: int) -> tuple[Cut, str]:
+def _cut(node: Node, ep_size: int, tp_size: int, unit: int) -> tuple[Cut, str]:
     args = arguments(node)
     reads(node, **dict.fromkeys(("x", "experts", "weights", *_WEIGHTS)))
     weights = {name: args[name] for name in _WEIGHTS if args[name] is not None}
@@ -61,7 +61,7 @@ def _cut(node: Node, ep_size: int, tp_size: int) -> tuple[Cut, str]:
             parts.append(Part.of(0, experts, True))
         words.append(in_words([*map(len, experts)], count, "experts"))
     if tp_size > 1:
-        features = divide(width, tp_size) * ep_size
+        features = divide(width, tp_size, unit) * ep_size
         rows = Part.of(1, [*map(gate_and_up(width, args["activation"]), features)], True)
         for name, part in (("up", rows), ("up_bias", rows), ("down", Part.of(2, features, True))):
             if name in weights:

@@ -74,6 +74,8 @@ class Plan:
     world_size: int
     graph: int
     """The fingerprint of the graph that it is for."""
+    unit: int = 1
+    """Features are cut at its multiples, which quantised weights need."""
     cuts: dict[str, Cut] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
 
@@ -102,16 +104,21 @@ def fingerprint(gm: GraphModule) -> int:
 
 def plan_of(gm: GraphModule, world_size: int) -> Plan:
     """The graph's plan so far."""
-    plan = gm.meta.setdefault("sharding", Plan(integer("world_size", world_size, 1), fingerprint(gm)))
+    fresh = Plan(integer("world_size", world_size, 1), fingerprint(gm), gm.meta.get("feature_unit", 1))
+    plan = gm.meta.setdefault("sharding", fresh)
     if plan.world_size != world_size:
         raise OptionError(f"This graph already has a plan for {plan.world_size} ranks, not {world_size}.")
     return plan
 
 
-def divide(size: int, count: int) -> list[np.ndarray]:
-    """`range(size)` in `count` runs. They start on multiples that kernels like, where that costs little balance."""
+def divide(size: int, count: int, least: int = 1) -> list[np.ndarray]:
+    """`range(size)` in `count` runs, which start on multiples of `least` if there are enough of those.
+
+    They start on multiples that kernels like, where that costs little balance.
+    """
     even = (unit for unit in (64, 8) if size % (unit * count) == 0)
     unit = next(itertools.chain(even, (unit for unit in (64, 8) if size >= 16 * unit * count)), 1)
+    unit = max(unit, least) if size >= least * count else unit
     starts = [int(run[0]) * unit for run in np.array_split(np.arange(size // unit), count)]
     return [np.arange(start, end) for start, end in itertools.pairwise([*starts, size])]
 

@@ -89,7 +89,7 @@ def _split_region(plan: Plan, region: Region) -> list[Site]:
             shares: Shares = [runs(heads, width // shape(mixer)[2]) for heads in _deal_heads(mixer, count)]
         else:
             require(width >= count, f"it has fewer features ({width}) than there are ranks")
-            shares = divide(width, count)
+            shares = divide(width, count, plan.unit)
         args = arguments(row)
         inner = {name: Read(val(args[name]).ndim - 1) for name in (next(iter(args)), "weight")}
         cut = demand.read(row, reads(row, **inner, experts=None, bias=None), shares)
