@@ -68,7 +68,9 @@ class LLM:
             with phases("Find the model's files"):
                 model = find_model(model, chosen.revision, weights=not chosen.skip_loading_weights)
         kwargs = dict(chosen.model_kwargs)
-        source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, kwargs, chosen.skip_loading_weights)
+        source = ModelSource(
+            model, chosen.dtype, chosen.trust_remote_code, kwargs, chosen.skip_loading_weights, chosen.quantization
+        )
         checkpoint = open_weights(source)
         settings = (chosen.max_seq_len, chosen.transforms, chosen.verify_passes, chosen.compile_cache, chosen.mesh)
         models = compile_models(source, checkpoint, phases, *settings)

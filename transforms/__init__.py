@@ -20,6 +20,7 @@ from autodeploy.transforms.linears import (
 from autodeploy.transforms.moe import match_moe
 from autodeploy.transforms.pattern import ANY, Pattern, capture, casts, one_of, op, reshapes, views
 from autodeploy.transforms.positions import tabulate_positions
+from autodeploy.transforms.quantise import quantise_fp8
 from autodeploy.transforms.report import Report, Site
 from autodeploy.transforms.rewrite import Match, Miss, require, rewrite
 from autodeploy.transforms.rms_norm import match_rms_norm
@@ -79,6 +80,7 @@ __all__ = [
     "one_of",
     "op",
     "prove_tokenwise",
+    "quantise_fp8",
     "require",
     "reshapes",
     "rewrite",

@@ -73,7 +73,9 @@ def run_passes(gm: GraphModule, passes: Iterable[Pass], *, verify: Sequence[Any]
         )
         apply: Any = plain if hasattr(plain, "is_graph_pass") else graph_pass(plain)
         reports.append(apply(gm, **options))
-        if expected is not None and verify is not None:
+        if verify is not None and hasattr(plain, "rounds"):  # it is meant to change them
+            expected = _outputs(gm, verify)
+        elif expected is not None and verify is not None:
             _verify(gm, verify, expected, reports[-1].name)
     return reports
 

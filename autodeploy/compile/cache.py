@@ -17,7 +17,7 @@ import torch
 from autodeploy.compile import storage
 from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
 from autodeploy.frontend.edits import transformers_is_patched
-from autodeploy.frontend.info import ModelSource
+from autodeploy.frontend.info import CONFIG_FILES, ModelSource
 from autodeploy.progress import Phases
 from autodeploy.weights.checkpoint import Checkpoint
 
@@ -59,7 +59,7 @@ def compile_models(
     with phases("Run the passes"):
         if verify:
             exported.fill(checkpoint)
-        models = compile_exported(exported, transforms, verify, mesh)
+        models = compile_exported(exported, transforms, verify, mesh, quantization=source.quantization)
         for model in models:
             model.code_stamps = stamps(exported.code_files)
         for model, path in zip(models, paths, strict=False):
@@ -76,10 +76,10 @@ def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, s
     if source.folder is None or source.trust_remote_code or transformers_is_patched():
         return None
     try:
-        options = json.dumps([source.model_kwargs, settings], sort_keys=True)
+        options = json.dumps([source.model_kwargs, source.quantization, settings], sort_keys=True)
     except TypeError:
         return None
-    files = [file for name in ("config.json", "generation_config.json") if (file := source.folder / name).is_file()]
+    files = [file for name in CONFIG_FILES if (file := source.folder / name).is_file()]
     tensors = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in checkpoint.items())
     facts = (torch.__version__, version("transformers"), options, source.dtype, source.random_weights, max_seq_len)
     contents = [source_digest(_COMPILER), *(file.read_bytes() for file in files)]

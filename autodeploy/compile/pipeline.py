@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from autodeploy import transforms as passes
 from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
+from autodeploy.compile.packing import feature_unit, keep_packed
 from autodeploy.compile.ranks import compile_ranks
 from autodeploy.compile.staging import stage
 from autodeploy.errors import OptionError, unknown_name
@@ -29,6 +30,7 @@ PIPELINE: list[Callable[..., Report]] = [
     passes.tabulate_positions,
     passes.fuse_routing,
     passes.absorb_latents,
+    passes.quantise_fp8,
     passes.fuse_sibling_linears,
     passes.fuse_linear_activation,
     passes.fuse_residual,
@@ -53,7 +55,9 @@ _REQUIRED = {"apply_sharding", "normalise", "match_attention", "prove_tokenwise"
 _VERIFY_TOKENS = 24
 
 
-def plan_passes(transforms: Any, max_seq_len: int, mesh: Mesh = ONE_RANK) -> list[functools.partial[Any]]:
+def plan_passes(
+    transforms: Any, max_seq_len: int, mesh: Mesh = ONE_RANK, quantization: str | None = None
+) -> list[functools.partial[Any]]:
     """`PIPELINE` as the user's `transforms` amend it.
 
     It is a list of the user's own passes, or a mapping from a name to False (off), a function (a new pass), or
@@ -64,6 +68,7 @@ def plan_passes(transforms: Any, max_seq_len: int, mesh: Mesh = ONE_RANK) -> lis
     planned = {function.__name__: functools.partial(function) for function in functions}
     planned["tabulate_positions"].keywords["max_seq_len"] = max_seq_len
     order, switched_off = list(planned), _fit_to_mesh(planned, mesh)
+    switched_off |= set() if quantization else {"quantise_fp8"}
     for name, setting in _by_name(transforms):
         given = (
             {"function": setting}
@@ -131,6 +136,7 @@ def compile_exported(
     verify: bool = False,
     mesh: Mesh = ONE_RANK,
     on_report: Callable[[Report], None] = lambda report: None,
+    quantization: str | None = None,
 ) -> list[CompiledModel]:
     """A model for each rank. The passes edit `exported.gm`, which must hold its real weights to `verify` them.
 
@@ -148,11 +154,12 @@ def compile_exported(
                 if rank == 0:
                     on_report(report)
 
-    planned = plan_passes(transforms, exported.max_seq_len, mesh)
+    planned = plan_passes(transforms, exported.max_seq_len, mesh, quantization)
     if mesh.world_size == 1:
         run(exported.gm, planned)
-        return [stage(exported)]
+        return [keep_packed(stage(exported))]
     cut = [function.func for function in planned].index(passes.apply_sharding)
+    exported.gm.meta["feature_unit"] = feature_unit(exported.recipes)
     run(exported.gm, planned[:cut])
     later, ours = planned[cut + 1 :], [*PIPELINE, *itertools.chain(*SHARDING.values())]
     may_read_weights = any(function.func not in ours for function in later)

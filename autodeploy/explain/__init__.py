@@ -30,7 +30,8 @@ def explain(model: Any, **options: Any) -> Explanation:
     plan_passes(chosen.transforms, 1)  # a mistake in it should not wait for the export
     result = Explanation(str(model) if is_name else type(model).__name__, chosen)
     model = find_model(model, chosen.revision, weights=False) if is_name else model
-    source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, dict(chosen.model_kwargs), random_weights=True)
+    kwargs = dict(chosen.model_kwargs)
+    source = ModelSource(model, chosen.dtype, chosen.trust_remote_code, kwargs, True, chosen.quantization)
     try:
         _fill(result, source, chosen)
     except (UnsupportedModelError, NotEnoughMemoryError) as error:
@@ -44,7 +45,9 @@ def _fill(result: Explanation, source: ModelSource, options: Options) -> None:
         exported = export_source(source, {}, options.max_seq_len)
     result.dtype = exported.info.dtype
     with phases("Run the passes"):
-        models = compile_exported(exported, options.transforms, False, options.mesh, result.reports.append)
+        models = compile_exported(
+            exported, options.transforms, False, options.mesh, result.reports.append, source.quantization
+        )
     kernels = kernels_for(options.attn_backend, options.device)
     result.kernels = choose_kernels(models[0], result.reports[-1].after, kernels, options.uses_compile)
     memories = [plan_memory(model, options) for model in models]
