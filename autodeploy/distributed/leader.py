@@ -31,7 +31,7 @@ from autodeploy.runtime.runner import Runner
 from autodeploy.startup import start_engine
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import load_weights
-from autodeploy.weights.recipes import Stored
+from autodeploy.weights.recipes import as_stored
 
 _LEADERS_OWN = ("tokenizer", "transforms", "model_kwargs", "dtype", "device", "speculative_config", "verbose")
 
@@ -154,8 +154,8 @@ def _send(link: Link, model: CompiledModel) -> None:
 
 
 def _send_with_weights(link: Link, model: CompiledModel, checkpoint: Checkpoint) -> None:
-    recipes = {name: Stored(recipe.shape, recipe.dtype, name) for name, recipe in model.recipes.items()}
+    recipes = {name: as_stored(name, recipe)[0] for name, recipe in model.recipes.items()}
     _send(link, dataclasses.replace(model, recipes=dict(recipes), constants={}))
     for name, recipe in model.recipes.items():
-        tensors = load_weights({name: recipe}, checkpoint, model.constants, torch.device("cpu"))
+        tensors = load_weights(as_stored(name, recipe)[1], checkpoint, model.constants, torch.device("cpu"))
         link.orders.send_bytes(safetensors.torch.save(tensors))

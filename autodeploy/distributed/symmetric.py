@@ -43,7 +43,7 @@ class SymmetricKernels(GroupKernels):
 
     def linear_all_reduce(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows, size = x.reshape(-1, x.shape[-1]), self._group.size
-        fits = len(weight) <= self._width and x.dtype == self._mailboxes.dtype
+        fits = isinstance(weight, Tensor) and len(weight) <= self._width and x.dtype == self._mailboxes.dtype
         if len(rows) < PIPELINED_TOKENS or len(rows) % size or bias is not None or not fits:
             return super().linear_all_reduce(x, weight, bias)
         own = torch.ops.symm_mem.fused_matmul_reduce_scatter(rows, weight.T, "sum", 0, self._name)
