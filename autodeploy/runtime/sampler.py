@@ -1,5 +1,6 @@
 """From logits to tokens and logprobs. A step runs only the stages that some line of it needs."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,18 +14,20 @@ from autodeploy.runtime.adjustments import Adjustments, needs_adjusting
 from autodeploy.runtime.outputs import Logprob, TokenLogprobs
 from autodeploy.runtime.params import MAX_LOGPROBS
 from autodeploy.runtime.scheduler import Batch, Sequence
+from autodeploy.runtime.scripts import NUM_SCORES, Scripts, Stage, script_of
 from autodeploy.runtime.transfer import upload
 
 _SLICE_LINES = 128  # float32 copies of the logits exist for this many lines at a time
 _COPIES = 5
 _TOP_SIZES = (0, 8, 32, MAX_LOGPROBS)
-MAX_SCORES = 2 + 2 * MAX_LOGPROBS
+MAX_SCORES = 2 + 2 * MAX_LOGPROBS + NUM_SCORES
 
 
 class Stages(NamedTuple):
     adjust: bool = False
     top: int | None = None
     """How many of the likeliest tokens to report. None: no logprobs at all."""
+    script: Stage = Stage.OFF
 
 
 PLAIN = Stages()
@@ -44,6 +47,7 @@ class Sampler:
         self._needs = np.zeros((num_rows, 3), np.int64)  # adjusting, and each kind of logprobs as its count + 1
         self._any_needs = False
         self._adjustments: Adjustments | None = None
+        self._scripts: Scripts | None = None
 
     def seat(self, seated: list[tuple[int, Sequence]]) -> None:
         for row, sequence in seated:
@@ -53,12 +57,19 @@ class Sampler:
             seed = sequence.completion.seed
             self._draws[row] = temperature, top_k, params.top_p or 1, params.min_p or 0, seed, 0, row, -1
             self._needs[row] = adjusts, *(0 if n is None else n + 1 for n in (params.logprobs, params.prompt_logprobs))
+            if script := script_of(sequence):
+                self._needs[row, 1] = 0  # it scores its own tokens
+                self._scripts = self._scripts or Scripts(
+                    script.alphabet, len(self._draws), self._width, self._last_tokens.device
+                )
             if adjusts:
                 self._adjustments = self._adjustments or Adjustments(
                     len(self._draws), self._width, self._last_tokens.device
                 )
                 self._adjustments.seat(row, sequence)
-        self._any_needs = bool(self._needs.any())
+        self._any_needs = bool(self._scripts or self._needs.any())
+        if self._scripts:
+            self._scripts.seat(seated)
         if self._adjustments:
             self._adjustments.active.copy_(upload(self._needs[:, 0] > 0, self._last_tokens.device))
 
@@ -74,7 +85,10 @@ class Sampler:
         if batch.targets is not None:
             draws[sampled:picked, Draw.TARGET] = batch.targets
             most = max(most, self._needs[batch.pick_rows[sampled:], 2].max())
-        return Stages(bool(adjust), next(size for size in _TOP_SIZES if size + 1 >= most) if most else None)
+        top = next(size for size in _TOP_SIZES if size + 1 >= most) if most else None
+        if self._scripts is None:
+            return Stages(bool(adjust), top)
+        return Stages(bool(adjust), top, self._scripts.stage(batch.pick_rows[:sampled], batch.pick_positions[:sampled]))
 
     def __call__(
         self, logits: Tensor, draws: Tensor, stages: Stages, edit: Callable[[Tensor, int], None] | None = None
@@ -83,20 +97,33 @@ class Sampler:
         if stages == PLAIN and edit is None:
             return self._sample(logits, draws, self._last_tokens), None
         adjustments = self._adjustments if stages.adjust else None
+        scripts = self._scripts if stages.script else None
         tokens, scores = [], []
         for first in range(0, len(logits), _SLICE_LINES):
             raw, lines = logits[first : first + _SLICE_LINES], draws[first : first + _SLICE_LINES]
             final = adjustments.apply(raw, lines) if adjustments else raw.to(torch.float32, copy=True) if edit else raw
             if edit:
                 edit(final, first)
+            if scripts:
+                final, held = scripts.restrict(final, lines, stages.script)
             tokens.append(self._sample(final, lines, self._last_tokens))
             del final
             if adjustments:
                 adjustments.count(tokens[-1], lines)
+            columns = []
             if stages.top is not None:
                 targets = lines[:, Draw.TARGET].long()
-                scores.append(_score(raw, targets.where(targets >= 0, tokens[-1]), stages.top))
-        return torch.cat(tokens), torch.cat(scores) if scores else None
+                columns.append(_score(raw, targets.where(targets >= 0, tokens[-1]), stages.top))
+            if scripts:
+                columns.append(scripts.advance(raw, tokens[-1], stages.script, held))
+                del held
+            if columns:
+                scores.append(_joined(columns, 1))
+        return _joined(tokens, 0), _joined(scores, 0) if scores else None
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def _score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -110,6 +137,11 @@ def _score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 
 
 def read_logprobs(scores: list[float], token: int, count: int) -> TokenLogprobs:
+    if len(scores) % 2:  # the scripts' columns come last
+        *scores, no_speech_id, own, no_speech = scores
+        if no_speech_id:
+            also = {} if math.isnan(no_speech) else {int(no_speech_id): Logprob(no_speech, 0)}
+            return {token: Logprob(own, 0)} | also
     top = len(scores) // 2 - 1
     entry = {token: Logprob(scores[0], int(scores[1]))}
     for index in range(min(count, top)):
