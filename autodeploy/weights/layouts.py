@@ -56,7 +56,7 @@ def unpack(source: Quantised, rows: Rows, read: Read, device: torch.device) -> Q
         zeros = None if zeros is None else across(zeros.T)
     else:
         codes = _paired(across(codes)) if layout == "awq" else _bytes(codes[:, picked].to(device).T)
-        scales, zeros = scales[:, picked].T, across(zeros)
+        scales, zeros = scales[:, picked].T, None if zeros is None else across(zeros)
     if zeros is not None and not form.has_zeros:
         if bool((zeros != 8).any()):
             raise ModelLoadError(
