@@ -12,6 +12,7 @@ from autodeploy.compile.cache import compile_models
 from autodeploy.compile.kernels import flashinfer_is_ready
 from autodeploy.compile.model import CompiledModel
 from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
+from autodeploy.encoder_prompts import Sources
 from autodeploy.errors import OptionError
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelSource, open_weights
@@ -52,7 +53,10 @@ class LLM:
         self._close = weakref.finalize(self, _close, self._engine, chosen.device, leader)
 
         length = self._engine.limits.max_seq_len
-        self._intake = Intake(compiled.info, self._tokenizer, length, lowered=length < compiled.max_seq_len)
+        self.encoder = compiled.encoder_info
+        """What the model's encoder takes, or None if it has none."""
+        sources = Sources(self.encoder, self._engine.limits) if self.encoder else None
+        self._intake = Intake(compiled.info, self._tokenizer, length, length < compiled.max_seq_len, sources)
         self.options = dataclasses.replace(chosen, dtype=compiled.info.dtype, max_seq_len=length)
         """The options in force, with every automatic choice filled in."""
         self.vocab_size = compiled.info.vocab_size
@@ -78,7 +82,7 @@ class LLM:
         if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
             with phases("Load the tokenizer"):
                 self._tokenizer = find_tokenizer(source, chosen.tokenizer, chosen.compile_cache)
-        if chosen.may_add_flashinfer and flashinfer_is_ready(models[0], chosen.device):
+        if chosen.may_add_flashinfer and not models[0].encoder_info and flashinfer_is_ready(models[0], chosen.device):
             chosen.attn_backend = "triton+flashinfer"
         if leader:
             self._engine = leader.start(models, source, checkpoint, chosen, phases)
@@ -95,6 +99,7 @@ class LLM:
         """Complete a prompt, or a sequence of them: a `RequestOutput`, or a list in the same order.
 
         A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. `sampling_params` may be a list.
+        With an encoder, the prompt is the encoder's, unless the dict has an `encoder_input` too.
         """
         single = is_single(inputs)
         handles = self._submit([inputs] if single else list(inputs), sampling_params, streaming=False)

@@ -18,7 +18,14 @@ from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.runner import Runner
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.tables import PageTables, Paging
-from autodeploy.sizing import fitting_length, pool_capacity, require_room, with_memory_share
+from autodeploy.sizing import (
+    fitting_encoder,
+    fitting_length,
+    limits_for,
+    pool_capacity,
+    require_room,
+    with_memory_share,
+)
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import loading_weights
 
@@ -67,7 +74,7 @@ def start_engine(
 def start_runner(
     model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases, peers: Peers
 ) -> Started:
-    device, limits = options.device, options.limits(model.max_seq_len)
+    device, limits = options.device, limits_for(model, options)
     with _memory_errors(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernels = kernels_for(options.attn_backend, device)
         require_support(model, kernels)
@@ -79,6 +86,7 @@ def start_runner(
             paging = dataclasses.replace(paging, state_pages=-peers.smallest(-paging.state_pages, "load the weights"))
             own = pool_capacity(model, runner, paging, limits, with_memory_share(options, 1 / sharing))
             capacity = peers.smallest(own, "measure the free memory")
+            limits = fitting_encoder(model, paging, capacity, limits)
             limits = dataclasses.replace(limits, max_seq_len=fitting_length(paging, capacity, limits, options))
             runner.allocate(capacity + 1, limits.max_seq_len, paging)
         if limits.max_seq_len < model.max_seq_len:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from autodeploy import custom_ops as ops
 from autodeploy.transforms.contraction import PRODUCTS, Contraction, arrange
 from autodeploy.transforms.driver import graph_pass
+from autodeploy.transforms.encoders import encoder_inputs, settle_attention
 from autodeploy.transforms.graph import (
     PERMUTE,
     RESHAPE,
@@ -207,7 +208,8 @@ def match_attention(gm: GraphModule) -> Report:
     """Replace each attention by `attention`, with tokens before heads.
 
     A mask that is causal or a sliding window at every length becomes `causal` and `window`, and a bias in
-    proportion to the distance becomes `slopes`. Any other stays `mask`.
+    proportion to the distance becomes `slopes`. Any other stays `mask`. In the graph of an encoder-decoder model,
+    attention may also become `encoder_attention` or `cross_attention`.
     """
     causality = Causality()
 
@@ -220,4 +222,6 @@ def match_attention(gm: GraphModule) -> Report:
     if report.matches:
         simplify(gm)
         share_repeated_heads(gm)
+    if encoder_inputs(gm):
+        report.misses += settle_attention(gm, causality).misses
     return report

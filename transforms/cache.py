@@ -8,10 +8,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.cross import cross_attention
 from autodeploy.custom_ops.recurrent import conv_state_shape, recurrence_state_shape
 from autodeploy.custom_ops.step import STATE_LINE
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.driver import graph_pass
+from autodeploy.transforms.encoders import cache_encoder, cross_layers, encoder_inputs
 from autodeploy.transforms.graph import (
     Builder,
     args_of,
@@ -63,19 +65,23 @@ def _layer_cache(attention: Node) -> ops.LayerCache:
     return ops.LayerCache(heads, key_size, shape(args["v"])[3], args["window"])
 
 
-def _layout(attentions: list[Node], recurrences: list[Node], lengths: list[Node]) -> ops.CacheLayout:
+def _layout(gm: GraphModule, attentions: list[Node], recurrences: list[Node], lengths: list[Node]) -> ops.CacheLayout:
+    crossing = calls(gm, cross_attention)
     if not attentions and not recurrences:
         raise UnsupportedModelError("Cannot compile this model: no attention was recognised in it.")
-    dtypes = {
-        val(x).dtype for node in attentions for name, x in arguments(node).items() if name in ("q", "k", "v")
-    } or {torch.float32}
+    if encoder_inputs(gm) and not (attentions and crossing):
+        raise UnsupportedModelError("Cannot compile this model: its decoder must attend to itself and to its encoder.")
+    if crossing and lengths:
+        raise UnsupportedModelError("Cannot compile this model: it has an encoder, and RoPE that follows the length.")
+    operands = (x for node in attentions + crossing for name, x in arguments(node).items() if name in ("q", "k", "v"))
+    dtypes = {val(x).dtype for x in operands} or {torch.float32}
     if len(dtypes) > 1:
         raise UnsupportedModelError(f"Cannot compile this model: its attention mixes {sorted(map(str, dtypes))}.")
     switches = {args_of(node)[1:] for node in lengths} or {()}
     if len(switches) > 1:
         raise UnsupportedModelError("Cannot compile this model: its layers change their RoPE at different lengths.")
     states = tuple(map(_state_size, recurrences))
-    return ops.CacheLayout(tuple(map(_layer_cache, attentions)), dtypes.pop(), states, *switches.pop())
+    return ops.CacheLayout((*map(_layer_cache, attentions), *cross_layers(gm)), dtypes.pop(), states, *switches.pop())
 
 
 @graph_pass
@@ -87,7 +93,7 @@ def insert_cache(gm: GraphModule) -> Report:
     attentions, recurrences = calls(gm, ops.attention, ops.select_keys), calls(gm, *_WITH_STATE)
     lengths = calls(gm, ops.sequence_lengths)
     owners = {_stored(node): node for node in attentions}
-    layout = gm.meta["cache_layout"] = _layout(list(owners.values()), recurrences, lengths)
+    layout = gm.meta["cache_layout"] = _layout(gm, list(owners.values()), recurrences, lengths)
     indices = {node: list(owners).index(_stored(node)) for node in attentions}
     with gm.graph.inserting_before(placeholders(gm.graph)[-1].next):
         step, stores = gm.graph.placeholder("step"), gm.graph.placeholder("caches")
@@ -116,6 +122,8 @@ def insert_cache(gm: GraphModule) -> Report:
             )
         substitute(node, cached := emit.with_value(val(node), *call))
         report.matches.append(record_match(cached, before, emit.made))
+    if encoder_inputs(gm):
+        report.matches += cache_encoder(gm, step, stores)
     return report
 
 

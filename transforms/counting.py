@@ -7,7 +7,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.cross import running_count
 from autodeploy.transforms.driver import graph_pass
+from autodeploy.transforms.encoders import encoder_inputs
 from autodeploy.transforms.graph import (
     CAST,
     SLICE,
@@ -26,6 +28,8 @@ from autodeploy.transforms.probe import number, uniform_value
 from autodeploy.transforms.report import Report
 from autodeploy.transforms.rewrite import Match, require, rewrite
 
+_NO_FLAGS = "it sums something other than flags over the tokens"
+
 
 def _line(emit: Builder, positions: Node, start: float | None, step: float | None) -> Node:
     """`start + step * position`, for each token."""
@@ -41,7 +45,6 @@ def _is_flag(node: Node) -> bool:
 
 def _running_count(emit: Builder, flags: Node, positions: Node) -> Node:
     """A recurrence that never decays. Its float32 state counts exactly up to 2**24."""
-    require(shape(flags) == shape(positions) and _is_flag(flags), "it sums something other than flags over the tokens")
     values = emit.reshape(emit.cast(flags, torch.float32), (*shape(flags), 1, 1))
     ones = emit(aten.ones_like.default, values)
     decay = emit.reshape(emit(aten.zeros_like.default, values), (*shape(values), 1))
@@ -54,13 +57,13 @@ def _running_count(emit: Builder, flags: Node, positions: Node) -> Node:
 @graph_pass
 def match_positions(gm: GraphModule) -> Report:
     """Rewrite `arange(length)`, `table[:length]` and running counts. The graph's second input is `position_ids`."""
-    positions = placeholders(gm.graph)[1]
-    tokens = shape(positions)[1]
+    own = placeholders(gm.graph)[1]
+    by_count = {shape(node)[1]: node for node in (own, *encoder_inputs(gm)[1:])}
 
     def replace(match: Match) -> Node | None:
         root, emit, args = match.root, match.emit, arguments(match.root)
         axis = args.get("dim", 0)
-        if not shape(root) or shape(root)[axis] != tokens:
+        if not shape(root) or not (positions := by_count.get(shape(root)[axis])):
             return None
         if is_op(root, SLICE):
             if not is_static(source(root)):
@@ -74,7 +77,14 @@ def match_positions(gm: GraphModule) -> Report:
             sizes = [size if other == axis % val(root).ndim else 1 for other, size in enumerate(shape(root))]
             counts = emit.expand(emit.reshape(_line(emit, positions, each, each), sizes), shape(root))
         else:
-            counts = _running_count(emit, source(root), positions)
+            flags = source(root)
+            require(shape(flags) == shape(positions) and _is_flag(flags), _NO_FLAGS)
+            whole = positions is not own  # an encoder sees all of a text at once
+            counts = (
+                emit(running_count, emit.cast(flags, torch.int64), positions)
+                if whole
+                else _running_count(emit, flags, positions)
+            )
         return emit.cast(counts, val(root).dtype)
 
     return rewrite(gm, op((aten.arange, SLICE, aten.cumsum), ...), replace)

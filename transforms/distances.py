@@ -82,6 +82,8 @@ class Profiles:
         """Forget axes of size 1, which may later be broadcast, and give the table the node's type."""
         plus, minus = (axis if axis and shape(node)[axis] != 1 else None for axis in profile[1:])
         table = profile.table.to(val(node).dtype)
+        if minus is None and plus is not None and (table[self.reach :] == table[-1]).all():  # no index is negative
+            plus = None
         if plus is None and minus is None:
             return Profile(table.flatten()[table.numel() // 2].reshape([1] if shape(node) else []))
         return Profile(table.flip(0), minus) if plus is None else Profile(table, plus, minus)
@@ -122,7 +124,7 @@ class Profiles:
             return Profile(torch.where(kept, table, torch.zeros_like(table)), -2, -1)
         if x.is_uniform or copies:
             return x
-        moves = _moved_axes(node)
+        moves = moved_axes(node)
         return Profile(x.table, *(moves[axis] for axis in x[1:])) if moves.keys() >= set(x[1:]) else None
 
     def _within_reach(self, offset: float) -> bool:
@@ -157,7 +159,7 @@ def _broadcasts(node: Node) -> bool:
     return all(old in (1, new) for old, new in zip(shape(source(node))[::-1], shape(node)[::-1], strict=False))
 
 
-def _moved_axes(node: Node) -> dict[int | None, int | None]:
+def moved_axes(node: Node) -> dict[int | None, int | None]:
     """Where a view puts each axis of its source on which it keeps the indices."""
     before, after = shape(source(node)), shape(node)
     old = new = list(range(-len(before), 0))

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from autodeploy.errors import AutoDeployError
+from autodeploy.transforms.encoders import encoder_inputs, for_one_pair
 from autodeploy.transforms.normalise import normalise_graph, simplify
 from autodeploy.transforms.report import Report, Reports
 from autodeploy.transforms.snapshot import snapshot
@@ -84,7 +85,8 @@ def run_passes(gm: GraphModule, passes: Iterable[Pass], *, verify: Sequence[Any]
 def _outputs(gm: GraphModule, inputs: Sequence[Any]) -> list[torch.Tensor]:
     inputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
     if layout := gm.meta.get("cache_layout"):
-        inputs += layout.for_one_sequence(inputs[0].shape[1], inputs[0].device)
+        length, device = inputs[0].shape[1], inputs[0].device
+        inputs += for_one_pair(gm, inputs) if encoder_inputs(gm) else layout.for_one_sequence(length, device)
     return [leaf for leaf in tree_leaves(gm(*inputs)) if isinstance(leaf, torch.Tensor)]
 
 

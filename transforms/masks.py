@@ -67,9 +67,14 @@ class Causality:
 
     def by_distance(self, x: Node, q: Node) -> torch.Tensor | None:
         """The elements of the (..., queries, keys) `x` at each distance from 0 up, if they depend on nothing else."""
+        table = self.by_offset(x, q, (-2, -1))
+        return None if table is None else table[len(table) // 2 :]
+
+    def by_offset(self, x: Node, q: Node, axes: tuple[int, int]) -> torch.Tensor | None:
+        """Likewise at each `query - key`, with 0 in the middle. `axes` are those of the queries and keys."""
         reach = _upper_bound(val(q).shape[1])
-        table = (profile := self._profiles(reach).of(x)) and profile.along(-2, -1)
-        return None if table is None else table.expand(2 * reach + 1)[reach:-1]
+        table = (profile := self._profiles(reach).of(x)) and profile.along(*axes)
+        return None if table is None else table.expand(2 * reach + 1)[1:-1]
 
     def _evaluate(self, terms: tuple[Term, ...], axes: tuple[int, int], reach: int) -> dict[str, Any] | None:
         profiles, tabulated = self._profiles(reach), []

@@ -13,8 +13,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops import cross
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.driver import graph_pass
+from autodeploy.transforms.encoders import counts_of, encoder_inputs
 from autodeploy.transforms.graph import (
     PERMUTE,
     RESHAPE,
@@ -64,6 +66,7 @@ _ON_LAST_AXIS = (  # leading axes pass through
     *(aten.linear, aten.view_as_complex, ops.rms_norm, ops.add_rms_norm, ops.activate, ops.fused_linear, ops.route),
 )
 _ON_ROWS = (ops.moe, ops.expert_linear)
+_CAUSAL = (ops.attention, ops.select_keys, ops.sequence_lengths, ops.causal_conv, ops.recurrence)
 
 
 @graph_pass
@@ -74,10 +77,16 @@ def prove_tokenwise(gm: GraphModule) -> Report:
 
 
 def token_places(gm: GraphModule) -> dict[Node, Place]:
-    """Where the tokens are in each value that has them. The graph's tensor inputs are (1, tokens)."""
+    """Where the tokens are in each value that has them. The graph's tensor inputs are (1, tokens).
+
+    An encoder has tokens of its own, which meet the decoder's only in cross-attention. Each of a batch of features
+    counts as one token.
+    """
+    encoding = encoder_inputs(gm)
     for node in calls(gm, ops.attention):  # before its mask, whose ops would say less
         if not arguments(node)["causal"] or arguments(node)["mask"] is not None:
-            raise _refusal(node, "is not plain causal or sliding-window attention")
+            known = "has a mask or bias that is not recognised" if encoding else ""
+            raise _refusal(node, known or "is not plain causal or sliding-window attention")
     for node in calls(gm, ops.head_major_attention):
         if arguments(node)["indices"] is not None:
             raise _refusal(node, "chooses its keys in a way that is not recognised")
@@ -85,17 +94,30 @@ def token_places(gm: GraphModule) -> dict[Node, Place]:
             raise _refusal(node, "has a position bias that is not recognised")
     inputs = [node for node in placeholders(gm.graph) if is_tensor(node)]
     tokens = shape(inputs[0])[1]
-    places = dict.fromkeys(inputs, Place(1))
+    places = dict.fromkeys(inputs, Place(1)) | {node: Place(dynamic_axes(node)[0]) for node in encoding}
+    encoder_tokens = counts_of(encoding[0]) if encoding else set()
     for node in gm.graph.nodes:
         if node.op in ("placeholder", "get_attr", "output") or node.target == "_guards_fn":  # export's input checks
             continue
         try:
             require(not writes(node), "keeps state between calls, by writing to an input or a buffer")
-            if not is_static(node) and (place := _place(node, places, tokens)):
+            own = _side(node, tokens, encoder_tokens) if encoding else tokens
+            if not is_static(node) and (place := _place(node, places, own)):
                 places[node] = place
         except Miss as miss:
             raise _refusal(node, str(miss)) from None
     return places
+
+
+def _side(node: Node, tokens: Any, encoder_tokens: set[Any]) -> Any:
+    """The number of the decoder's tokens or of the encoder's, whichever the node works on."""
+    read = [node.args[0]] if is_op(node, cross.cross_attention) else node.all_input_nodes
+    counts = {count for x in (node, *read) if is_tensor(x) for count in counts_of(x)}  # type: ignore[arg-type]
+    require(len(counts) < 2, "relates the decoder's tokens to the encoder's, outside any attention that was recognised")
+    if counts != encoder_tokens:
+        return tokens
+    require(not is_op(node, *_CAUSAL), "looks only backwards, which is not supported in an encoder")
+    return counts.pop()
 
 
 def _refusal(node: Node, reason: str) -> UnsupportedModelError:
@@ -151,6 +173,16 @@ def _follow(node: Node, args: dict[str, Any], x: Node, place: Place, out_rank: i
 
     if is_op(node, ops.attention, ops.select_keys, ops.sequence_lengths):
         require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not attend along the tokens")
+    elif is_op(node, cross.cross_attention, cross.running_count):
+        require(axis == 1 and shape(x)[0] == 1 and (place.run == 1 or not first), "does not attend along the tokens")
+        return Place(1)
+    elif is_op(node, cross.encoder_attention):
+        own = dynamic_axes(placeholders(node.graph)[2])[0]  # texts lie end to end, and features side by side
+        require(
+            place == Place(own) and shape(x)[: own + 1] == (1, tokens)[-own - 1 :], "does not attend within an input"
+        )
+    elif is_op(node, aten.conv1d) and axis == 0 and rank == 3:
+        require(first, "mixes tokens")
     elif is_op(node, ops.causal_conv, ops.recurrence):
         require(not any(x is args.get(name) for name in ("weight", "bias", "rates")), "mixes tokens")
         require(place == Place(1) and shape(x)[:2] == (1, tokens), "does not run along the tokens")

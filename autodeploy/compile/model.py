@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from autodeploy.custom_ops import CacheLayout
 from autodeploy.custom_ops.collectives import COLLECTIVES
+from autodeploy.custom_ops.cross import EncoderInfo
 from autodeploy.frontend.info import ModelInfo
 from autodeploy.weights.recipes import Recipe
 
@@ -47,6 +48,18 @@ class CompiledModel:
     max_seq_len: int
     code_stamps: dict[str, str] = field(default_factory=dict)
     """A digest of each source file that defines one of the model's modules."""
+    encoder: Graph | None = None
+    """`(*inputs, caches, spans, slots)`: it leaves the keys and values of cross-attention in the caches."""
+    encoder_info: EncoderInfo | None = None
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """In the order in which they run."""
+        return [graph for graph in (self.encoder, self.body, self.head) if graph is not None]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for graph in self.graphs for node in graph.nodes]
 
     @property
     def weight_bytes(self) -> int:

@@ -14,7 +14,7 @@ from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
 from autodeploy.compile.packing import feature_unit, keep_packed
 from autodeploy.compile.ranks import compile_ranks
 from autodeploy.compile.staging import stage
-from autodeploy.errors import OptionError, unknown_name
+from autodeploy.errors import OptionError, UnsupportedModelError, unknown_name
 from autodeploy.frontend.export import Exported
 from autodeploy.transforms import Report
 
@@ -130,6 +130,19 @@ def _configure(name: str, function: functools.partial[Any], options: dict[str, A
     function.keywords.update(options)
 
 
+def _example(exported: Exported) -> list[torch.Tensor]:
+    generator, encoder = torch.Generator().manual_seed(0), exported.encoder
+
+    def text(vocab_size: int, limit: int) -> list[torch.Tensor]:
+        length = min(_VERIFY_TOKENS, limit)
+        return [torch.randint(vocab_size, (1, length), generator=generator), torch.arange(length)[None]]
+
+    inputs = text(exported.info.vocab_size, exported.max_seq_len)
+    if encoder and encoder.features:
+        return [*inputs, torch.randn(1, *encoder.features, generator=generator).to(encoder.dtype)]
+    return inputs + (text(encoder.vocab_size, encoder.length) if encoder else [])
+
+
 def compile_exported(
     exported: Exported,
     transforms: Any = None,
@@ -142,11 +155,11 @@ def compile_exported(
 
     `on_report` hears of each pass as it ends, for the first rank.
     """
-    example = None
-    if verify:
-        length = min(_VERIFY_TOKENS, exported.max_seq_len)
-        ids = torch.randint(exported.info.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
-        example = (ids, torch.arange(length)[None])
+    if exported.encoder and mesh.world_size > 1:
+        raise UnsupportedModelError(
+            "An encoder-decoder model runs on one device: its encoder is not sharded. Drop world_size."
+        )
+    example = _example(exported) if verify else None
 
     def run(gm: GraphModule, functions: list[Any], rank: int = 0) -> None:
         for group in [functions] if verify else ([function] for function in functions):

@@ -1,4 +1,7 @@
-"""Splits a finished graph by when each part runs: at loading (recipes), for every token (body), for logits (head)."""
+"""Splits a finished graph by when each part runs: at loading (recipes), for every token (body), for logits (head).
+
+An encoder runs once for each input.
+"""
 
 import math
 import operator
@@ -10,8 +13,10 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from autodeploy import custom_ops as ops
 from autodeploy.compile.model import CompiledModel, Spec
+from autodeploy.custom_ops.cross import store_keys
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.frontend.export import Exported
+from autodeploy.transforms.encoders import counts_of, encoder_inputs
 from autodeploy.transforms.graph import (
     Builder,
     ancestors,
@@ -36,12 +41,17 @@ from autodeploy.weights.recipes import Constant, Recipe, derive
 def stage(exported: Exported) -> CompiledModel:
     gm = exported.gm
     tokens = shape(placeholders(gm.graph)[0])[1]
-    _localise_sizes(gm, tokens)
-    body, handed, head = _split(gm, tokens)
+    _localise_sizes(gm)
+    encoder = [node for node in ancestors(calls(gm, store_keys)) if node.op == "call_function" and not is_static(node)]
+    body, handed, head = _split(gm, tokens, set(encoder))
     _mark_dead_residuals(gm, handed)
     weights = _Weights(gm, exported.recipes)
+    sources = encoder_inputs(gm)
+    ids, positions, step, caches, *packing = (node for node in placeholders(gm.graph) if node not in sources)
     return CompiledModel(
-        body=_extract(placeholders(gm.graph), body, tuple(handed), weights),
+        encoder=_extract([*sources, caches, *packing], encoder, None, weights) if sources else None,
+        encoder_info=exported.encoder,
+        body=_extract([ids, positions, step, caches], body, tuple(handed), weights),
         head=_extract(handed, head, source(gm.graph.output_node()), weights),
         recipes={name: recipe for recipe, name in weights.names.items()},
         constants=weights.constants,
@@ -51,24 +61,25 @@ def stage(exported: Exported) -> CompiledModel:
     )
 
 
-def _localise_sizes(gm: GraphModule, tokens: Any) -> None:
+def _localise_sizes(gm: GraphModule) -> None:
     """Read each dynamic size off the nearest tensor before its use, so that no size crosses a cut in the graph."""
-    anchor = placeholders(gm.graph)[0]
+    anchors = {counts_of(node).pop(): node for node in (placeholders(gm.graph)[0], *encoder_inputs(gm)[:1])}
     for node in list(gm.graph.nodes):
         if isinstance(val(node), torch.SymInt):
             continue
         for size in [parent for parent in node.all_input_nodes if isinstance(val(parent), torch.SymInt)]:
-            emit, factor = Builder(node), val(size).node.expr / tokens
+            tokens = next((count for count in anchors if val(size).node.expr.has(count)), next(iter(anchors)))
+            emit, anchor, factor = Builder(node), anchors[tokens], val(size).node.expr / tokens
             if not factor.is_Integer:
                 raise UnsupportedModelError(f"Cannot compile this model: {module_of(node)} has a size of {val(size)}.")
             local = emit(aten.sym_size.int, anchor, shape(anchor).index(tokens))
             node.replace_input_with(size, local if factor == 1 else emit(operator.mul, local, int(factor)))
-        if is_tensor(node) and tokens in shape(node):
-            anchor = node
+        if is_tensor(node):
+            anchors |= {tokens: node for tokens in anchors if tokens in shape(node)}
     gm.graph.eliminate_dead_code()
 
 
-def _split(gm: GraphModule, tokens: Any) -> tuple[list[Node], list[Node], list[Node]]:
+def _split(gm: GraphModule, tokens: Any, encoder: set[Node]) -> tuple[list[Node], list[Node], list[Node]]:
     """The body, the values that it hands over, and the head. Only cached ops need the tokens that yield no logits."""
 
     def has_a_row_per_token(node: Node) -> bool:
@@ -76,8 +87,8 @@ def _split(gm: GraphModule, tokens: Any) -> tuple[list[Node], list[Node], list[N
             return False
         return shape(node)[axes[0]] == tokens and math.prod(shape(node)[: axes[0]]) == 1
 
-    dynamic = [node for node in gm.graph.nodes if node.op == "call_function" and not is_static(node)]
-    needed = calls(gm, *ops.CACHED)
+    dynamic = [x for x in gm.graph.nodes if x.op == "call_function" and not is_static(x) and x not in encoder]
+    needed = [node for node in calls(gm, *ops.CACHED) if node not in encoder]
     while True:
         inside = set(ancestors(needed))
         head = [node for node in dynamic if node not in inside]

@@ -1,6 +1,8 @@
 """Python that branches on the number of tokens is traced for one side only, and leaves a guard."""
 
 import functools
+import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from autodeploy.errors import UnsupportedModelError
+from autodeploy.transforms.encoders import counts_of, encoder_inputs
 from autodeploy.transforms.graph import placeholders, val
 
 
@@ -45,18 +48,28 @@ class Branches:
             for hook in hooks:
                 hook.remove()
 
-    def require_every_length(self, gm: GraphModule, length: int) -> None:
+    def require_every_length(self, gm: GraphModule, length: int, encoder_length: int = 0) -> None:
+        """`encoder_length` bounds the dynamic size of an encoder's input."""
         tokens = val(placeholders(gm.graph)[0]).shape[1].node
+        limits = {tokens.expr: ("length", length - 1)}  # a sequence's last token is never an input
+        for node in encoder_inputs(gm)[:1]:
+            limits[counts_of(node).pop()] = ("encoder_length", encoder_length)
+        names = {str(symbol): name for symbol, (name, _) in limits.items()}
         guards: dict[Any, str] = {}
         for index, guard in enumerate(tokens.shape_env.guards):
-            if (condition := tokens.shape_env.replace(guard.expr)).free_symbols == {tokens.expr}:
+            if set() < (condition := tokens.shape_env.replace(guard.expr)).free_symbols <= limits.keys():
                 guards.setdefault(condition, self.modules[index] if index < len(self.modules) else "its code")
-        longest = length - 1  # a sequence's last token is never an input
-        lengths = {*range(2, min(longest, 66)), *(2**power for power in range(1, longest.bit_length())), longest}
-        for count in sorted(lengths - {0, 1}):
-            if (broken := next((guard for guard in guards if not guard.subs(tokens.expr, count)), None)) is not None:
-                raise UnsupportedModelError(
-                    f"Cannot compile this model: {guards[broken]} takes another path unless "
-                    f"{str(broken).replace(str(tokens.expr), 'length')}, which fails at a length of {count}. "
-                    "If a lower max_seq_len satisfies it, set that."
-                )
+        for guard, module in guards.items():
+            symbols = [symbol for symbol in limits if guard.has(symbol)]
+            for counts in itertools.product(*(_some_lengths(limits[x][1], 66 // len(symbols) ** 2) for x in symbols)):
+                if not guard.subs(dict(zip(symbols, counts, strict=True))):
+                    named = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard))
+                    raise UnsupportedModelError(
+                        f"Cannot compile this model: {module} takes another path unless {named}, which fails at a "
+                        f"length of {' and '.join(map(str, counts))}. If a lower max_seq_len satisfies it, set that."
+                    )
+
+
+def _some_lengths(longest: int, dense: int) -> list[int]:
+    lengths = {*range(2, min(longest, dense)), *(2**power for power in range(1, longest.bit_length())), longest}
+    return sorted(lengths - {0, 1})

@@ -17,13 +17,15 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.cross import EncoderInfo
 from autodeploy.errors import AutoDeployError, UnsupportedModelError, first_line
-from autodeploy.frontend import interfaces, key_mapping
+from autodeploy.frontend import interfaces, key_mapping, seq2seq
 from autodeploy.frontend.branches import Branches
 from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
 from autodeploy.frontend.masks import resolve_masks
+from autodeploy.frontend.overflow import AlwaysClamp
 from autodeploy.frontend.rotary import tabulate_angles
 from autodeploy.frontend.routed import EveryExpert
 from autodeploy.frontend.single_token import require_same_code_for_one_token
@@ -63,6 +65,7 @@ class Exported:
     """The longest sequence for which the graph is known to compute what the model does."""
     code_files: set[str]
     """The source files that define the model's modules."""
+    encoder: EncoderInfo | None = None
 
     def fill(self, checkpoint: Checkpoint) -> None:
         """Give the graph its real weights."""
@@ -84,7 +87,8 @@ def export(
     """Export an id, a folder or a loaded transformers model as `gm(input_ids, position_ids) -> logits`, on the CPU.
 
     Both inputs are (1, tokens). `dtype` defaults to float32, or to a loaded model's own. Without `weights`, none are
-    downloaded or read and all are zero, which is enough to run passes on a model of any size.
+    downloaded or read and all are zero, which is enough to run passes on a model of any size. The graph of an
+    encoder-decoder model also takes `encoder_input`: features, or token ids and then their `encoder_positions`.
     """
     if isinstance(model, str | PathLike):
         model, dtype = find_model(model, revision, weights=weights), dtype or torch.float32
@@ -102,12 +106,20 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         info = describe(model, source)
         length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         tabulate_angles(model, max(length, _EXAMPLE_TOKENS))
-        gm = _trace(model, length)
-        if (rows := _position_rows(gm)) < length:  # the config states no context, or too long a one
+        encoder = seq2seq.describe_encoder(model, source) if model.config.is_encoder_decoder else None
+        gm, branches = _trace(model, length, encoder)
+        if encoder and not encoder.features:
+            encoder = replace(encoder, length=min(encoder.length, _position_rows(gm, *placeholders(gm.graph)[2:])))
+        if encoder:  # the embedding that transformers calls the model's may be the encoder's
+            info = replace(info, vocab_size=seq2seq.decoder_vocab_size(gm, encoder))
+        branches.require_every_length(gm, length, encoder.largest_size if encoder else 0)
+        if (
+            rows := _position_rows(gm, *placeholders(gm.graph)[:2])
+        ) < length:  # the config states no context, or too long a one
             info = replace(info, context_length=rows)
             length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         if source.folder is None and runs_foreign_code(model):
-            require_same_code_for_one_token(model)
+            require_same_code_for_one_token(model, encoder)
     used = [str(node.target) for node in gm.graph.find_nodes(op="get_attr")]
     if source.random_weights:
         recipes = key_mapping.random_recipes(model)
@@ -117,12 +129,11 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         recipes = key_mapping.checkpoint_recipes(model, checkpoint, used)
     gm.meta["loaded"] = set(recipes)  # a pass must not take these for constants
     files = {getattr(sys.modules.get(type(module).__module__), "__file__", None) or "" for module in model.modules()}
-    return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length, files)
+    return Exported(gm, {name: recipes[name] for name in used if name in recipes}, info, length, files, encoder)
 
 
-def _position_rows(gm: GraphModule) -> int:
+def _position_rows(gm: GraphModule, ids: Node, positions: Node) -> int:
     """The most positions that fit in every table that is looked up by position, perhaps after an offset."""
-    ids, positions = placeholders(gm.graph)
     line, rows = torch.arange(_EXAMPLE_TOKENS), sys.maxsize
     for node in calls(gm, aten.embedding, aten.index_select, aten.index):
         table, args = args_of(node)[0], arguments(node)
@@ -161,6 +172,18 @@ class _Logits(nn.Module):
             return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
 
 
+class _LogitsAfterEncoder(_Logits):
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, position_ids: Tensor, encoder_input: Tensor, encoder_positions: Tensor | None = None
+    ) -> Tensor:
+        model = self.get_submodule(_ROOT)
+        torch._check(position_ids.shape[1] == input_ids.shape[1])
+        if encoder_positions is not None:
+            torch._check(encoder_positions.shape[1] == encoder_input.shape[1])
+        with EveryExpert(), AlwaysClamp(), self.branches.watching(model, input_ids.shape[1]):
+            return seq2seq.logits_of(model, input_ids, encoder_input)
+
+
 @contextmanager
 def _quiet_export() -> Iterator[None]:
     """A failed export prints the partial graph and pages of advice; our refusal says what matters."""
@@ -173,17 +196,18 @@ def _quiet_export() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def _trace(model: Any, length: int) -> GraphModule:
-    wrapper = _Logits(model)
-    example = (torch.full((1, _EXAMPLE_TOKENS), 3), torch.arange(_EXAMPLE_TOKENS)[None])
-    dynamic = {1: torch.export.Dim.DYNAMIC}
+def _trace(model: Any, length: int, encoder: EncoderInfo | None) -> tuple[GraphModule, Branches]:
+    wrapper = _LogitsAfterEncoder(model) if encoder else _Logits(model)
+    inputs = [(torch.full((1, _EXAMPLE_TOKENS), 3), 1), (torch.arange(_EXAMPLE_TOKENS)[None], 1)]
+    inputs += seq2seq.example_inputs(encoder) if encoder else []
+    example, dynamic = tuple(x for x, _ in inputs), tuple({axis: torch.export.Dim.DYNAMIC} for _, axis in inputs)
     with interfaces.tracing(model), torch.no_grad():
         try:
             with _quiet_export():
-                program = torch.export.export(wrapper, example, dynamic_shapes=(dynamic, dynamic))
-                if not _counts_from_zero(wrapper, *example):
+                program = torch.export.export(wrapper, example, dynamic_shapes=dynamic)
+                if not encoder and not _counts_from_zero(wrapper, *example):
                     wrapper.passes_positions, wrapper.branches = False, Branches()
-                    program = torch.export.export(wrapper, example, dynamic_shapes=(dynamic, dynamic))
+                    program = torch.export.export(wrapper, example, dynamic_shapes=dynamic)
                 gm = _unwrapped(program.module(check_guards=False))
         except AutoDeployError:
             raise
@@ -193,9 +217,8 @@ def _trace(model: Any, length: int) -> GraphModule:
     inline_grad_regions(gm)
     resolve_masks(gm, length)
     interfaces.require_weights_unread(gm)
-    wrapper.branches.require_every_length(gm, length)
     gm.recompile()
-    return gm
+    return gm, wrapper.branches
 
 
 def _culprit(error: Exception, branches: Branches) -> str:

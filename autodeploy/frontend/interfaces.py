@@ -41,7 +41,8 @@ _masks: ContextVar[list[_Mask]] = ContextVar("masks")
 def tracing(model: Any) -> Iterator[None]:
     """Switch `model` to our functions. Until `resolve_masks` is applied, each op's window is the number of its mask.
 
-    A function of the user's own may compute anything, so it stays, and is left to the passes.
+    A function of the user's own may compute anything, so it stays, and is left to the passes. So is the attention
+    of an encoder-decoder model.
     """
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _mask)
@@ -54,7 +55,8 @@ def tracing(model: Any) -> Iterator[None]:
             continue
         attention = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
         if not (own_eager if attention is None else is_foreign(attention)):
-            config._attn_implementation = NAME if type(model)._can_set_attn_implementation() else "eager"
+            ours = type(model)._can_set_attn_implementation() and not model.config.is_encoder_decoder
+            config._attn_implementation = NAME if ours else "eager"
         if not is_foreign(ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation)):
             config._experts_implementation = NAME
     token = _masks.set([])

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 
+from autodeploy.custom_ops.cross import EncoderInfo
 from autodeploy.errors import UnsupportedModelError
-from autodeploy.frontend import interfaces
+from autodeploy.frontend import interfaces, seq2seq
+from autodeploy.frontend.overflow import AlwaysClamp
 
 
 class _Calls(torch.overrides.TorchFunctionMode):
@@ -24,17 +26,22 @@ class _Calls(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _calls(model: Any, length: int) -> list[str]:
+def _calls(model: Any, encoder: EncoderInfo | None, length: int) -> list[str]:
     with interfaces.tracing(model), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         ids, positions = torch.full((1, length), 3), torch.arange(length)[None]
         with suppress(Exception), _Calls() as calls:  # a failure at one length alone is a difference too
-            model(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False)
+            if encoder:
+                with AlwaysClamp():
+                    features = torch.zeros(1, *encoder.features or (), dtype=encoder.dtype)
+                    seq2seq.logits_of(model, ids, features if encoder.features else ids)
+            else:
+                model(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False)
     return calls.names
 
 
-def require_same_code_for_one_token(model: Any) -> None:
+def require_same_code_for_one_token(model: Any, encoder: EncoderInfo | None) -> None:
     """Hooks often test the length, to tell the prompt from the output."""
-    if _calls(model, 1) != _calls(model, 7):
+    if _calls(model, encoder, 1) != _calls(model, encoder, 7):
         raise UnsupportedModelError(
             "Cannot compile this model: its code, or a hook on it, takes another path for a single token. "
             "Prompts and outputs share one batch, so every token must be treated alike."

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops import CacheLayout
+from autodeploy.custom_ops.cross import EncoderInfo
 
 _MIN_LOGIT_ROWS = 256  # prompt logprobs advance by the rows that sampling leaves free
 
@@ -33,6 +34,9 @@ class Program:
     logits_width: int
     """The tokens that can be generated: at most `vocab_size`."""
     device: torch.device
+    encoder: Callable[..., object] | None = None
+    """`(*inputs, caches, spans, slots)`, which writes its results to the caches."""
+    encoder_info: EncoderInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Limits:
     """Batch sizes that decode steps are padded to. With none, no step is padded."""
     capture: bool = False
     """Replay each padded size from a CUDA graph."""
+    max_encoder_len: int = 0
+    max_encoder_tokens: int = 0
+    """The positions of an encoder's result, for one input and for all those of one step."""
 
     @property
     def max_logit_rows(self) -> int:

@@ -39,6 +39,8 @@ class Stats:
     """The mean over recent steps."""
     host_ms: float
     """The part of `step_ms` not spent waiting for a GPU."""
+    encoded_inputs: int = 0
+    """Those that the model's encoder has run on."""
 
     def __getitem__(self, name: str) -> float:
         return vars(self)[name]
@@ -93,7 +95,8 @@ class Engine:
         if self._failure is not None:  # the scheduler stays as it was when the engine ended
             occupancy = (0, 0, 0)
         tokens = (scheduler.prompt_tokens, scheduler.prefix_hit_tokens, self._delivery.generated_tokens)
-        return Stats(*occupancy, pool.capacity, *tokens, scheduler.preemptions, self._steps, step_ms, host_ms)
+        encoded = scheduler.sources.num_encoded
+        return Stats(*occupancy, pool.capacity, *tokens, scheduler.preemptions, self._steps, step_ms, host_ms, encoded)
 
     @property
     def ended_cleanly(self) -> bool:
@@ -185,7 +188,10 @@ class Engine:
             del message
 
     def _launch(self, runner: Runner) -> Launched | None:
-        if (batch := self._scheduler.schedule()) is None:
+        batch = self._scheduler.schedule()
+        if unread := self._scheduler.sources.take_unread():
+            runner.encode(unread)
+        if batch is None:
             return None
         if batch.admitted:
             seated = [(row, self._scheduler.sequences[row]) for row in batch.admitted]

@@ -13,6 +13,7 @@ from autodeploy.custom_ops.sampling import SEED_BITS
 from autodeploy.runtime.grammar import Grammar
 from autodeploy.runtime.outputs import FinishReason, TokenLogprobs
 from autodeploy.runtime.params import SamplingParams
+from autodeploy.runtime.sources import Source
 from autodeploy.runtime.text import Detokenizer, Text
 
 
@@ -29,6 +30,8 @@ class Request:
     tokenizer: Tokenizer | None = None
     """None when no text is wanted."""
     grammar: Grammar | None = None
+    source: Source | None = None
+    """For the encoder. `prompt` is then the decoder's."""
     completions: list["Completion"] = field(init=False)
     prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int | None = None

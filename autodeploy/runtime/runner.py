@@ -13,9 +13,11 @@ from torch import Tensor
 
 from autodeploy.custom_ops.paged import PlannedStep
 from autodeploy.runtime.config import Limits, Planner, Program
+from autodeploy.runtime.encoder import Encoder, Encoding
 from autodeploy.runtime.graphs import Graphs, token_counts
 from autodeploy.runtime.sampler import MAX_SCORES, PLAIN, Sampler, Stages
 from autodeploy.runtime.scheduler import Batch
+from autodeploy.runtime.sources import Unread
 from autodeploy.runtime.staging import Shape, Staging
 from autodeploy.runtime.streams import lend_stream
 from autodeploy.runtime.tables import Paging
@@ -53,6 +55,7 @@ class Runner:
             # One gather from here gives every input token, whether the host knew it or not.
             self._feed = torch.arange(program.vocab_size + num_rows, device=device) % program.vocab_size
             self.sampler = Sampler(program.sample, self._feed[program.vocab_size :], program.logits_width)
+            self._encoder = Encoder(program, limits) if program.encoder else None
         self._handed: list[Tensor] = []
         self._graphs: Graphs | None = None
         self._events = [torch.cuda.Event() if self.stream else None for _ in range(2)]
@@ -83,7 +86,11 @@ class Runner:
 
     def plan(self) -> dict[Hashable, Callable[[], Any]]:
         """Every plain step that padding allows."""
-        return self._steps(self._mixed_sizes, self._decode_sizes, self._line_counts)
+        encodings = self._encodings(self._encoder.sizes) if self._encoder else {}
+        return encodings | self._steps(self._mixed_sizes, self._decode_sizes, self._line_counts)
+
+    def _encodings(self, sizes: list[Encoding]) -> dict[Hashable, Callable[[], Any]]:
+        return {size: functools.partial(self._encode, size) for size in reversed(sizes)}
 
     def _steps(self, mixed: list[int], decode: list[int], lines: list[int]) -> dict[Hashable, Callable[[], Any]]:
         """Largest first, so that the others reuse its memory."""
@@ -102,14 +109,19 @@ class Runner:
             [*(size for size in powers if least <= size < limit), limit]
             for least, limit in zip((16, 1, 1), most, strict=True)
         )
+        encodings = (
+            self._encodings(self._encoder.telling_sizes()[: None if self.stream else 1]) if self._encoder else {}
+        )
         with self.on_device():
-            for key, function in self._steps(*sizes).items():
+            for key, function in (encodings | self._steps(*sizes)).items():
                 self._prepare(key)
                 function()
 
     def rehearse(self) -> None:
         """Run the largest step, all padding. The memory that it takes stays in torch's cache."""
         with self.on_device():
+            if self._encoder:
+                self._encode(self._encoder.sizes[-1])
             self._prepare(largest := Shape(self._limits.max_num_tokens, True))
             self._body(largest)
             self._head(self._limits.max_logit_rows, PLAIN)
@@ -121,6 +133,16 @@ class Runner:
                 if self._prepare(key):
                     self._graphs.capture(key, function)
                 on_progress(1)
+
+    def encode(self, unread: list[Unread]) -> None:
+        """Call within `on_device`, before launching a step that reads these inputs' pages."""
+        assert self._encoder is not None
+        size = self._encoder.stage(unread)
+        self._graphs.replay(size) if self._graphs else self._encode(size)
+
+    def _encode(self, size: Encoding) -> None:
+        assert self._encoder is not None
+        self._encoder(size, self.caches)
 
     def launch(self, batch: Batch, edit: Edit | None = None) -> Launched:
         """Call within `on_device`, with at most one earlier step not yet waited for."""

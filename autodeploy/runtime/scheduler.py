@@ -9,6 +9,7 @@ import numpy as np
 from autodeploy.custom_ops.step import SCRATCH_ROW
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.request import Completion, Request
+from autodeploy.runtime.sources import SourcePages
 from autodeploy.runtime.tables import PageTables, ranges, sparse_table
 
 _RESERVED_GROWTH = 128  # tokens that each running sequence can add before an admission may cost a preemption
@@ -62,6 +63,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, tables: PageTables, vocab_size: int) -> None:
         self._limits, self.tables, self._vocab_size = limits, tables, vocab_size
+        self.sources = SourcePages(tables, limits.max_encoder_tokens)
         num_rows = limits.max_batch_size + 1
         self.waiting: deque[Sequence] = deque()
         self.num_waiting = 0
@@ -151,6 +153,8 @@ class Scheduler:
             needed = peak_pages(min(length + _RESERVED_GROWTH, request.max_length - 1))
             if needed > tables.pool.available - promised:
                 return
+            if request.source and not self.sources.fits(request.source, tables.pool.available - promised - needed):
+                return
             row = self._seat(self.waiting.popleft(), length)
             budget -= length - int(self.cached[row])
             promised += max(needed - tables.held(row), 0) if self.cached[row] else needed
@@ -167,6 +171,8 @@ class Scheduler:
         if unscored := sequence.unscored:
             self._scoring[row], reusable = unscored, unscored.start
         self.tables.begin(row, length if self.tables.paging.restarts else len(request.prompt))
+        if request.source:
+            self.sources.attach(row, request.source)
         hit = self.cached[row] = self.tables.adopt_prefix(row, self.tokens[row, :reusable])
         self.known[row] = self.length[row] = length
         self.limit[row] = request.max_length
@@ -180,6 +186,7 @@ class Scheduler:
         self.flush(row)
         self.tables.publish(row, self.tokens[row, : min(self.cached[row], self.known[row])])
         self.tables.clear(row)
+        self.sources.detach(row)
         del self._rows[self.sequences.pop(row).completion]
         self._scoring.pop(row, None)
         self._admitted.pop(row, None)

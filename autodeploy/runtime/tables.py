@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from autodeploy.custom_ops.cross import CROSS
 from autodeploy.custom_ops.step import SCRATCH_PAGE, CacheLayout
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.pages import PagePool
@@ -30,23 +31,31 @@ class Paging:
 
     page_size: int
     windows: Sequence[int | None]
-    """Of each cache group."""
+    """Of each cache group that holds the sequence's own tokens."""
     max_num_tokens: int
     state_pages: int = 0
     """For the recurrent state of one sequence."""
     switch: int = 0
     restarts: bool = False
     """As in `CacheLayout`."""
+    cross_groups: int = 0
+    """The groups after those of `windows`, which hold an encoder's results. `SourcePages` has their pages."""
+    max_encoder_len: int = 0
 
     @staticmethod
     def of(layout: CacheLayout, limits: Limits) -> "Paging":
         rest = (layout.state_pages(limits.page_size), layout.switch, layout.restarts)
-        return Paging(limits.page_size, layout.windows, limits.max_num_tokens, *rest)
+        own, cross = [window for window in layout.windows if window != CROSS], layout.windows.count(CROSS)
+        return Paging(limits.page_size, own, limits.max_num_tokens, *rest, cross, limits.max_encoder_len)
 
     def table_shape(self, num_rows: int, max_seq_len: int) -> tuple[int, int, int]:
         """Of `Step.page_table`."""
         width = max(self.pages_per_group(max_seq_len) if self.windows else 0, self.state_pages)
-        return len(self.windows) + bool(self.switch) + bool(self.state_pages), num_rows, width
+        width = max(width, 1 + self.pages_per_group(self.max_encoder_len))
+        return len(self.windows) + self.cross_groups + bool(self.switch) + bool(self.state_pages), num_rows, width
+
+    def source_pages(self, length: int) -> int:
+        return self.cross_groups * self.pages_per_group(length)
 
     def pages_per_group(self, length: Any) -> Any:
         return (length + (self.page_size - 1)) // self.page_size
@@ -127,6 +136,12 @@ class PageTables:
             self._place(row, np.zeros(1, np.int64), np.array([length]), [self._groups])
             angles = min(length, switch + 1) if self.paging.restarts else length
             self._seeds[row] = hashlib.sha256(angles.to_bytes(8)).digest() if length > switch else b""
+
+    def point_at_source(self, row: int, key: bytes, length: int, pages: np.ndarray) -> None:
+        """Give an empty row its encoder's results. Only rows with the same `key` share a prefix."""
+        entries = np.insert(pages, 0, length, axis=1)
+        self._place(row, np.arange(entries.shape[1]), entries, slice(self._groups, self._groups + len(pages)))
+        self._seeds[row] = key
 
     def outgrown(self, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Which rows must be computed again, with other angles, to reach their lengths."""

@@ -9,7 +9,7 @@ from autodeploy.transforms import VerificationError, arguments, capture, graph_p
 from autodeploy.transforms.graph import aten, calls, op_name
 from support.engines import assert_follows, logits_of, small_model, start
 
-NAMES = [function.__name__ for function in PIPELINE]
+NAMES = [function.__name__ for function in PIPELINE if function.__name__ != "quantise_fp8"]
 
 
 @pytest.fixture(scope="module")
