@@ -48,14 +48,14 @@ def matrices_of(node: Node) -> list[Node]:
 
 def _pack_matrices(model: CompiledModel, weights: dict[str, Any]) -> None:
     """Add each matrix in a CPU's layout, and drop the plain one unless it has another use, such as an embedding."""
-    nodes = (*model.body.nodes, *model.head.nodes)
+    nodes = model.nodes
     plain = {x.target for node in nodes for x in node.all_input_nodes if x not in matrices_of(node)}
     for name in dict.fromkeys(str(x.target) for node in nodes for x in matrices_of(node)):
         weights[name + _PACKED] = cpu.pack(weights[name] if name in plain else weights.pop(name))
 
 
 def require_support(model: CompiledModel, kernels: Kernels) -> None:
-    for node in (*model.body.nodes, *model.head.nodes):
+    for node in model.nodes:
         if has_kernel(node) and (reason := kernels.refusal(node)):
             remedy = "Use attn_backend='triton'" if "FlashInfer" in reason else "attn_backend='torch' runs it, slowly"
             raise UnsupportedModelError(f"Cannot run `{node.name}`: {reason}. {remedy}.")
@@ -67,11 +67,12 @@ def lower(
     """It takes `weights` over. On a GPU it does not read them, so they may still be loading."""
     if device.type == "cpu" and kernels.name == Kernels.name:
         _pack_matrices(model, weights)
-    body, head = (_function(graph, weights, kernels, device, use_compile) for graph in (model.body, model.head))
+    *encoder, body, head = (_function(graph, weights, kernels, device, use_compile) for graph in model.graphs)
     axes = [node.meta["spec"].shape.index(-1) for node in model.head.find_nodes(op="placeholder")]
     logits_width = min(model.head.output_node().all_input_nodes[0].meta["spec"].shape[-1], model.info.vocab_size)
     sample = kernels.implementation(ops.sample)
-    return Program(body, axes, head, sample, model.cache_layout, model.info.vocab_size, logits_width, device)
+    sizes = (model.cache_layout, model.info.vocab_size, logits_width)
+    return Program(body, axes, head, sample, *sizes, device, next(iter(encoder), None), model.encoder_info)
 
 
 def _function(

@@ -33,10 +33,11 @@ def keep_packed(model: CompiledModel) -> CompiledModel:
     if not any(quantised_in(tuple(recipes.values()))):
         return model
     names: dict[Recipe, str] = {}
-    body, head = (_Packer(graph, recipes, names).run() for graph in (model.body, model.head))
+    *encoder, body, head = (_Packer(graph, recipes, names).run() for graph in model.graphs)
+    model = dataclasses.replace(model, encoder=next(iter(encoder), None), body=body, head=head)
     recipes |= {name: recipe for recipe, name in names.items()}
-    used = (str(node.target) for graph in (body, head) for node in graph.find_nodes(op="get_attr"))
-    return dataclasses.replace(model, body=body, head=head, recipes={name: recipes[name] for name in used})
+    used = (str(node.target) for graph in model.graphs for node in graph.find_nodes(op="get_attr"))
+    return dataclasses.replace(model, recipes={name: recipes[name] for name in used})
 
 
 def _with_marks_read(value: Any) -> Any:

@@ -13,11 +13,12 @@ from torch.fx import Graph, Node
 
 from autodeploy.compile.model import CompiledModel, Spec
 from autodeploy.custom_ops import CacheLayout, LayerCache
+from autodeploy.custom_ops.cross import EncoderInfo
 from autodeploy.frontend.info import ModelInfo
 from autodeploy.weights.recipes import Constant, Derived, Form, Packed, Quantised, Random, Rows, Stored
 
 _RECIPES = (Constant, Derived, Form, Packed, Quantised, Random, Rows, Stored)
-_CLASSES = {c.__name__: c for c in (CompiledModel, CacheLayout, LayerCache, ModelInfo, *_RECIPES)}
+_CLASSES = {c.__name__: c for c in (CompiledModel, CacheLayout, EncoderInfo, LayerCache, ModelInfo, *_RECIPES)}
 _FUNCTIONS = {"getitem": operator.getitem, "mul": operator.mul}
 
 

@@ -44,7 +44,7 @@ class Choice(NamedTuple):
 def choose_kernels(model: CompiledModel, graph: Snapshot, kernels: Kernels, use_compile: bool) -> list[Choice]:
     """One for each op that does work, in order. `graph` is the model's before staging, which knows the modules."""
     choices = []
-    for staged in (model.body, model.head):
+    for staged in model.graphs:
         compiled = {node for island in find_islands(staged, has_kernel) for node in island} if use_compile else set()
         for node in staged.nodes:
             if not (op := graph.get(node.name)) or node.op != "call_function":

@@ -10,12 +10,20 @@ from torch.fx import Graph, Node
 
 from autodeploy.compile.model import CompiledModel
 from autodeploy.custom_ops import CacheLayout
+from autodeploy.custom_ops.cross import CROSS
 from autodeploy.options import Options
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.memory import free_bytes, pool_bytes
 from autodeploy.runtime.sampler import Sampler
 from autodeploy.runtime.tables import Paging
-from autodeploy.sizing import fitting_length, pool_capacity, require_room, with_memory_share
+from autodeploy.sizing import (
+    fitting_encoder,
+    fitting_length,
+    limits_for,
+    pool_capacity,
+    require_room,
+    with_memory_share,
+)
 from autodeploy.transforms.display.table import Row, Table
 from autodeploy.transforms.repeats import fold_numbers
 
@@ -38,7 +46,7 @@ class MemoryPlan:
     @property
     def token_bytes(self) -> int:
         """While the token is within every window."""
-        return len(self.layout.windows) * self.layout.token_bytes
+        return len(self.paging.windows) * self.layout.token_bytes
 
     @property
     def num_tokens(self) -> int:
@@ -47,12 +55,16 @@ class MemoryPlan:
     def require_fit(self, model: CompiledModel, options: Options) -> None:
         """Raise what the engine would."""
         require_room(model, options.device)
-        fitting_length(self.paging, self.num_pages, self.limits, options)
+        limits = fitting_encoder(model, self.paging, self.num_pages, self.limits)
+        fitting_length(self.paging, self.num_pages, limits, options)
 
 
 def plan_memory(model: CompiledModel, options: Options) -> MemoryPlan:
-    limits, free = options.limits(model.max_seq_len), free_bytes(options.device)
+    limits, free = limits_for(model, options), free_bytes(options.device)
     step = max(_largest_op(model.body, limits.max_num_tokens), _largest_op(model.head, limits.max_logit_rows))
+    if model.encoder:
+        each = limits.max_encoder_len if model.encoder_info and model.encoder_info.features else 1
+        step = max(step, _largest_op(model.encoder, limits.max_encoder_tokens // each))
     plan = MemoryPlan(model.weight_bytes, model.cache_layout, limits, free, step, 0)
     taken = model.weight_bytes + step
     if taken >= free:
@@ -83,7 +95,7 @@ def in_units(count: int) -> str:
 
 
 def memory_table(plan: MemoryPlan) -> Table:
-    limits, windows, page_bytes = plan.limits, plan.layout.windows, plan.layout.page_bytes(plan.limits.page_size)
+    limits, windows, page_bytes = plan.limits, plan.paging.windows, plan.layout.page_bytes(plan.limits.page_size)
     per_token = "exact"
     if any(windows):
         per_token += f"; {in_units(windows.count(None) * plan.layout.token_bytes)} once it has left the windows"
@@ -98,6 +110,9 @@ def memory_table(plan: MemoryPlan) -> Table:
     ]
     if windows:
         rows.append(("Tokens that fit", f"{plan.num_tokens:,}", "estimate: all sequences together"))
+    if length := limits.max_encoder_len:
+        size = in_units(plan.paging.source_pages(length) * page_bytes)
+        rows.insert(3, (f"Cache for an encoder's {length:,}", size, "exact: one input, for cross-attention"))
     if state_pages := plan.paging.state_pages:
         rows.insert(2, ("State per sequence", in_units(state_pages * page_bytes), "exact: recurrent layers"))
         rows.append(("States that fit", f"{plan.num_pages // state_pages:,}", "estimate: tokens share their pool"))
@@ -113,7 +128,8 @@ def cache_table(plan: MemoryPlan) -> Table:
         members = [index for index, (own, _) in enumerate(layout.places) if own == group]
         kinds = dict.fromkeys(layout.layers[index] for index in members)
         heads = "; ".join(f"{x.kv_heads} heads, keys of {x.key_size}, values of {x.value_size}" for x in kinds)
-        rows.append(Row((str(group), fold_numbers(members), f"last {window:,}" if window else "all", heads)))
+        kept = "the encoder's" if window == CROSS else f"last {window:,}" if window else "all"
+        rows.append(Row((str(group), fold_numbers(members), kept, heads)))
     size = plan.limits.page_size
     note = f"A page holds {size} tokens of one group, in {in_units(layout.page_bytes(size))}. Groups share the pool."
     return Table(("Group", "Attention layers", "Tokens kept", "Each layer"), rows, [note])

@@ -86,7 +86,16 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def model_class(config: Any, trust_remote_code: bool) -> Any:
     """What builds the model, or None. A multimodal model is built whole, and only what text reaches is then loaded."""
-    custom_code = trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    own_classes = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
+    if config.is_encoder_decoder:  # as a causal LM, it would be its decoder alone
+        if (
+            "AutoModelForSeq2SeqLM" in own_classes
+            or type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        ):
+            return transformers.AutoModelForSeq2SeqLM
+        speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+        return transformers.AutoModelForSpeechSeq2Seq if speech else None
+    custom_code = "AutoModelForCausalLM" in own_classes
     if custom_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -103,10 +112,10 @@ def _require_causal_lm(config: Any, class_names: list[str], known: bool) -> None
         )
     classes = [getattr(transformers, name, None) for name in class_names]
     generates = not classes or any(kind is None or kind.can_generate() for kind in classes)
-    if config.is_encoder_decoder or not generates or not known:
+    if not generates or not known:
         name = class_names[0] if class_names else config.model_type
         raise UnsupportedModelError(
-            f"{name} is not a causal language model. Give a decoder-only text generation model."
+            f"{name} is not a causal language model, nor an encoder-decoder one. Give a model that generates text."
         )
 
 

@@ -94,7 +94,7 @@ DAMAGE = {
     "remote code": (config_with(model_type="novel", auto_map={"AutoConfig": "a.B"}), "trust_remote_code"),
     "quantised": (config_with(quantization_config={"quant_method": "awq"}), "quantised (awq)"),
     "encoder": (config_of("bert", architectures=["BertForMaskedLM"]), "BertForMaskedLM is not a causal"),
-    "encoder-decoder": (config_of("t5"), "not a causal language model"),
+    "detector": (config_of("detr"), "not a causal language model"),
     "classifier": (config_with(architectures=["LlamaForSequenceClassification"]), "not a causal language model"),
     "no weights": (lambda folder: (folder / "model.safetensors").unlink(), "skip_loading_weights"),
     "missing tensor": (lambda folder: change_weights(folder, **{KEY: None}), f"no tensor for {KEY}"),
