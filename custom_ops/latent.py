@@ -34,7 +34,7 @@ def latent_attention(
     queries, out = torch.cat((q, q_extra), -1)[0], q.new_zeros(q.shape[1:])
     for tokens, slots, visible, *_ in plan.parts:
         visible = visible if indices is None else among(indices[0, tokens], slots.shape[2])
-        values = read_slots(v_cache, slots)
-        keys = torch.cat((values, read_slots(k_cache, slots)), -1)
+        values = read_slots(v_cache, slots).to(q.dtype)
+        keys = torch.cat((values, read_slots(k_cache, slots).to(q.dtype)), -1)
         out[tokens] = attend(queries[tokens].transpose(1, 2), keys, values, scale, None, sinks, visible).transpose(1, 2)
     return out[None]

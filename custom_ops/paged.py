@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.attention import attend, attention_fake, position_bias, rope, visible_keys
 from autodeploy.custom_ops.norm import rms_norm
+from autodeploy.custom_ops.quantised import FP8, FP8_MAX
 from autodeploy.custom_ops.registry import REFERENCES, define_op
 from autodeploy.custom_ops.step import Step
 
@@ -65,7 +66,7 @@ def paged_attention(
 
     With `q_norm` and `k_norm`, each head is first RMS-normalised; with the (positions, width) tables, then
     rotated. `step` is a `Step`, and `group` picks its page table. Slots that no live token owns may hold anything.
-    A `chunk` comes with a `window` of the same size, by which its pages are given back.
+    A `chunk` comes with a `window` of the same size, by which its pages are given back. The cache may be FP8.
     """
     q, k, v, plan = q[0], k[0], v[0], plan_for(step, group, window, chunk, q.shape[2], k_cache.shape)
     if q_norm is not None:
@@ -81,7 +82,7 @@ def paged_attention(
     for tokens, slots, visible, query_positions, key_positions in plan.parts:
         by_distance = None if distance_bias is None else distance_bias[0, tokens]
         bias = position_bias(query_positions, key_positions, slopes, by_distance)
-        keys, values = read_slots(k_cache, slots), read_slots(v_cache, slots)
+        keys, values = read_slots(k_cache, slots).to(q.dtype), read_slots(v_cache, slots).to(q.dtype)
         result = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible, bias)
         out[tokens] = result.transpose(1, 2)
     return out[None]
@@ -148,11 +149,15 @@ def _by_page(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor
 
 
 def write_slots(cache: Tensor, slots: Tensor, values: Tensor) -> None:
+    if cache.dtype == FP8:
+        cache, values = cache.view(torch.uint8), values.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
     flat, index = (cache.view(-1, cache.shape[-1]), (slots,)) if cache.is_contiguous() else _by_page(cache, slots)
     flat.index_put_(index, values)
 
 
 def read_slots(cache: Tensor, slots: Tensor) -> Tensor:
+    if cache.dtype == FP8:  # torch indexes it only as bytes
+        return read_slots(cache.view(torch.uint8), slots).view(FP8)
     if cache.is_contiguous():
         return torch.nn.functional.embedding(slots, cache.view(-1, cache.shape[-1]))
     pages, index = _by_page(cache, slots)

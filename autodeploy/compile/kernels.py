@@ -11,6 +11,7 @@ from torch.fx import Node, map_arg
 
 from autodeploy import custom_ops as ops
 from autodeploy.compile.model import CompiledModel
+from autodeploy.custom_ops.quantised import FP8
 from autodeploy.errors import UnsupportedModelError, first_line
 from autodeploy.runtime.config import Limits, Planner
 
@@ -73,6 +74,8 @@ class FlashInferKernels(TritonKernels):
     def start(self, model: CompiledModel, limits: Limits) -> Planner:
         if not _attentions(model):
             raise UnsupportedModelError("This model has no layer that FlashInfer runs. Use attn_backend='triton'.")
+        if model.cache_layout.dtype == FP8:
+            raise UnsupportedModelError("The FP8 cache does not work with FlashInfer. Use attn_backend='triton'.")
         sizes = self._flashinfer.Sizes(limits.page_size, max(limits.padded_sizes) if limits.capture else 0)
         place = (self.launcher.target, self._device)
         self._planner = self._flashinfer.Planner(self._kinds(model), sizes, *place, self._everything)
@@ -102,7 +105,7 @@ def flashinfer_is_ready(model: CompiledModel, device: torch.device) -> bool:
     if not importlib.util.find_spec("flashinfer") or torch.cuda.get_device_capability(device) != (9, 0):
         return False
     kernels, layers = FlashInferKernels(device, everything=False), _attentions(model)
-    if not layers or any(map(kernels.refusal, layers)):
+    if not layers or model.cache_layout.dtype == FP8 or any(map(kernels.refusal, layers)):
         return False
     try:
         return kernels.are_built(model)

@@ -10,6 +10,7 @@ from autodeploy.custom_ops.paged import PlannedStep
 from autodeploy.custom_ops.step import TILE_TOKENS, Step
 from autodeploy.custom_ops.triton.decode import decode
 from autodeploy.custom_ops.triton.flash import Layout
+from autodeploy.custom_ops.triton.fp8 import for_kernel
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target, as_rows, cdiv, power_of_2
 from autodeploy.custom_ops.triton.pieces import MAX_CUT_SEQUENCES, Cut, cut_contexts
 from autodeploy.custom_ops.triton.prefill import append, prefill
@@ -117,7 +118,8 @@ def paged_attention(
     out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
     queries, all_delegated = q.new_empty(q.shape[1:]) if delegate else None, bool(delegate and delegate.takes_singles)
     q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
-    shared, width = (out, k_cache, v_cache, page_table[group], positions, rows, counts), page_table.shape[2]
+    caches = (for_kernel(cache, target) for cache in (k_cache, v_cache))
+    shared, width = (out, *caches, page_table[group], positions, rows, counts), page_table.shape[2]
     inputs = (cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
 
     if len(tiles) or delegate:

@@ -77,7 +77,7 @@ def decode(
 
     # The first program counts the new token from its registers, and no program reads its slot.
     key_slot, value_slot = slots(keys, values, own_page + one, head, position + one, L)
-    store_slots(key_slot, value_slot, key, value, split + one == 0, L)
+    key, value = store_slots(key_slot, value_slot, key, value, split + one == 0, L)
     top = tl.where(split == 0, to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), L), NO_SCORE)
     if biases is not None:
         top += tl.sum(bias_at(biases, token, heads, heads[:, None] * 0, L), 1)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from autodeploy.custom_ops.triton.common import tanh
+from autodeploy.custom_ops.triton.fp8 import narrow, widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees no key yet makes no NaN
@@ -95,10 +96,13 @@ def slots(
 @triton.jit
 def store_slots(
     key_slots: tl.tensor, value_slots: tl.tensor, key: tl.tensor, value: tl.tensor, real: tl.tensor, L: tl.constexpr
-) -> None:
+) -> tl.tensor:
+    """Returns the key and the value as they will be read back."""
     d, e = tl.arange(0, L.key_block)[None, :], tl.arange(0, L.value_block)[None, :]
+    key, value = narrow(key, key_slots.dtype.element_ty), narrow(value, value_slots.dtype.element_ty)
     tl.store(key_slots + d, key, real & (d < L.key_size))
     tl.store(value_slots + e, value, real & (e < L.value_size))
+    return widen(key), widen(value)
 
 
 @triton.jit
@@ -144,12 +148,14 @@ def attend(
     Unless `MASKED`, they are whole blocks that every query sees. Each query is at its position `latest`, in its head.
     """
     d, e = tl.arange(0, L.key_block)[None, :], tl.arange(0, L.value_block)[None, :]
+    if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
+        q = q.to(tl.float16)  # which FP8 becomes in one instruction
     for first in range(start, end, BT):
         t = first + tl.arange(0, BT)
         held = tl.minimum(t, end - 1) if MASKED else t
         k, v = slots(keys, values, tl.load(table + held // L.page_size)[:, None], head, held[:, None], L)
         k = tl.load(k + d) if L.key_size == L.key_block else tl.load(k + d, d < L.key_size, 0.0)
-        scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), L.scale * LOG2_E
+        scores, factor = tl.dot(q, tl.trans(widen(k).to(q.dtype)), input_precision="ieee"), L.scale * LOG2_E
         if L.softcap > 0 or L.scale <= 0 or slopes is not None or biases is not None:
             scores, factor = to_exponent(scores, L), 1.0
         if slopes is not None:
@@ -165,7 +171,7 @@ def attend(
         weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
         v = tl.load(v + e) if L.value_size == L.value_block else tl.load(v + e, e < L.value_size, 0.0)
-        out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
+        out = tl.dot(weights.to(q.dtype), widen(v).to(q.dtype), out * fade[:, None], input_precision="ieee")
     return top, total, out
 
 

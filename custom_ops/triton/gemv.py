@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, wait_for_inputs
+from autodeploy.custom_ops.triton.fp8 import widen
 from autodeploy.custom_ops.triton.launcher import Launcher, cdiv, power_of_2
+from autodeploy.custom_ops.triton.packed import Form, Matrix, load_groups, operands, strip_sums
 
 
 class Strip(NamedTuple):
@@ -22,6 +25,8 @@ class Strip(NamedTuple):
 def _gemv(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     norm_weight: tl.tensor,
@@ -30,6 +35,7 @@ def _gemv(
     eps: float,
     N: tl.constexpr,
     K: tl.constexpr,
+    Q: tl.constexpr,
     CHOICES: tl.constexpr,
     NORM: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -52,23 +58,37 @@ def _gemv(
         if expert < 0:
             return
         row += expert * (PARTS * N)
-    strip = weight + row[:, None] * K + k[None, :]
-    tile = tl.load(strip, k[None, :] < K, 0.0, eviction_policy="evict_first")
+    PER_WORD: tl.constexpr = 8 if Q.per_byte == 2 else 1
+    word = tl.arange(0, BK // PER_WORD)[None, :]
+    strip = weight + row[:, None] * (K // PER_WORD) + word
+    tile = tl.load(strip, word < K // PER_WORD, 0.0, eviction_policy="evict_first")
+    RUN: tl.constexpr = min(Q.span, 16 * Q.per_byte) if Q.groups > 1 or Q.per_byte == 2 else 1  # one thread's columns
+    if RUN > 1:
+        scale, zero = load_groups(scales, zeros, row, 0, BK, RUN, Q)
     if experts is None:
         wait_for_inputs(PDL)
 
-    sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((BK,), tl.float32)
+    sums, squares = tl.zeros((BN, BK // RUN), tl.float32), tl.zeros((BK,), tl.float32)
     for start in tl.static_range(0, K, BK):
         live = k < K - start
         if start > 0:
-            tile = tl.load(strip + start, live[None, :], 0.0, eviction_policy="evict_first")
+            tile = tl.load(
+                strip + start // PER_WORD, word < (K - start) // PER_WORD, 0.0, eviction_policy="evict_first"
+            )
+            if RUN > 1:
+                scale, zero = load_groups(scales, zeros, row, start, BK, RUN, Q)
         values = tl.load(x + line // CHOICES * K + start + k, live, 0.0).to(tl.float32)
         if NORM:
             squares += values * values
         if norm_weight is not None:
             values *= tl.load(norm_weight + start + k, live, 0.0).to(tl.float32)
-        sums += tile.to(tl.float32) * values[None, :]
+        if RUN > 1:
+            sums += strip_sums(tile, values, scale, zero, Q)
+        else:
+            sums += widen(tile).to(tl.float32) * values[None, :]
     result = tl.sum(sums, 1)
+    if scales is not None and RUN == 1:
+        result *= tl.load(scales + row).to(tl.float32)
     if NORM:
         result *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:
@@ -84,7 +104,10 @@ def _gemv(
     tl.store(out + line * N + n, gate, n < N)
 
 
-def choose_strip(outputs: int, inputs: int) -> Strip:
+def choose_strip(outputs: int, inputs: int, form: Form) -> Strip:
+    if form.kind:
+        depth = min(max(power_of_2(inputs), 32), 2048 * form.per_byte)
+        return Strip(4 * form.per_byte, depth, max(1, depth // (512 * form.per_byte)))
     if inputs <= 1024:
         depth = min(power_of_2(inputs), 512)
         return Strip(min((4096 if outputs > 4096 else 2048) // depth, 32), depth, 4)
@@ -97,7 +120,7 @@ def gemv(
     launch: Launcher,
     out: Tensor,
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     activation: str | None,
     residual: Tensor | None = None,
@@ -108,10 +131,12 @@ def gemv(
 ) -> None:
     """Contiguous matrices: each line of `out` from its line of `x`, and with `experts`, from that expert's weight."""
     (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
-    rows, depth, warps = strip or choose_strip(outputs, inputs)
+    (codes, scales, zeros), form = operands(weight, launch.target)
+    codes = codes.view(torch.int32) if form.per_byte == 2 else codes
+    rows, depth, warps = strip or choose_strip(outputs, inputs, form)
     sizes = {"N": width, "K": inputs, "CHOICES": lines // len(x), "BN": rows, "BK": depth, "num_warps": warps}
-    options = sizes | activation_constants(activation) | {"NORM": norm_eps is not None}
-    tensors = (x, weight, bias, residual, norm_weight, experts, out)
+    options = sizes | activation_constants(activation) | {"NORM": norm_eps is not None, "Q": form}
+    tensors = (x, codes, scales, zeros, bias, residual, norm_weight, experts, out)
     launch(_gemv, (cdiv(outputs, rows), lines), *tensors, norm_eps or 0.0, **options)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from autodeploy.custom_ops.step import TILE_TOKENS, Step
 from autodeploy.custom_ops.triton.common import wait_for_inputs
 from autodeploy.custom_ops.triton.flash import LOG2_E, NO_SCORE
+from autodeploy.custom_ops.triton.fp8 import for_kernel, narrow, widen
 from autodeploy.custom_ops.triton.launcher import Launcher, Target, as_rows, cdiv, power_of_2
 
 _MAX_PIECES = tl.constexpr(32)
@@ -62,8 +63,9 @@ def _append(
     token, d, e = tl.program_id(0).to(tl.int64), tl.arange(0, F.block), tl.arange(0, F.extra_block)
     slots = _slots(latents, extras, table + tl.load(rows + token) * table_width, tl.load(positions + token), F)
     wait_for_inputs(PDL)
-    tl.store(slots[0] + d, tl.load(latent + token * latent_stride + d, d < F.size), d < F.size)
-    tl.store(slots[1] + e, tl.load(extra + token * extra_stride + e, e < F.extra_size), e < F.extra_size)
+    kept: tl.constexpr = latents.dtype.element_ty
+    tl.store(slots[0] + d, narrow(tl.load(latent + token * latent_stride + d, d < F.size), kept), d < F.size)
+    tl.store(slots[1] + e, narrow(tl.load(extra + token * extra_stride + e, e < F.extra_size), kept), e < F.extra_size)
 
 
 @triton.jit
@@ -92,8 +94,8 @@ def _attend(
         t = first + tl.arange(0, BT)
         held = tl.minimum(t, end - 1)
         slots = _slots(latents, extras, pages, held if chosen is None else tl.load(chosen + held), F)
-        latent = tl.load(slots[0][:, None] + d, d < F.size, 0.0)
-        extra = tl.load(slots[1][:, None] + e, e < F.extra_size, 0.0)
+        latent = widen(tl.load(slots[0][:, None] + d, d < F.size, 0.0)).to(query.dtype)
+        extra = widen(tl.load(slots[1][:, None] + e, e < F.extra_size, 0.0)).to(query.dtype)
         scores = tl.dot(query_extra, tl.trans(extra), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latent), scores, input_precision="ieee") * F.factor
         scores = tl.where(t[None, :] <= tl.minimum(latest, end - 1), scores, -float("inf"))
@@ -248,7 +250,8 @@ def latent_attention(
     form = Form(
         heads, size, extra_size, *padded, *paging, scale * LOG2_E.value, 0 if indices is None else indices.shape[2]
     )
-    cache = (v_cache, k_cache, page_table[group], positions, rows, page_table.shape[2])
+    stores = (for_kernel(store, target) for store in (v_cache, k_cache))
+    cache = (*stores, page_table[group], positions, rows, page_table.shape[2])
     latent, extra = as_rows(latent), as_rows(extra)
     launch(_append, (tokens,), latent, extra, *cache, latent.stride(0), extra.stride(0), F=form, num_warps=2)
 

@@ -33,6 +33,10 @@ class Target:
     def dependent_launch(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
 
 class Launcher:
     def __init__(self, target: Target, device: torch.device) -> None:

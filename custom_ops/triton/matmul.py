@@ -16,6 +16,7 @@ from autodeploy.custom_ops.triton.common import (
     wait_for_inputs,
 )
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, cdiv, power_of_2
+from autodeploy.custom_ops.triton.packed import Matrix, load_groups, operands, scaled, unpack
 from autodeploy.custom_ops.triton.tiling import Tiling
 
 
@@ -26,10 +27,52 @@ class Groups(NamedTuple):
     counts: Tensor  # (experts,) int32
 
 
+@triton.jit
+def _unpacking_sums(
+    inputs: tl.tensor,
+    live: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    K: tl.tensor,
+    BK: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    Q: tl.constexpr,
+) -> tl.tensor:
+    """(rows, tokens). The weight is the left operand, which alone can go from registers into Hopper's products."""
+    RUN: tl.constexpr = min(Q.span, BK)
+    k, byte = tl.arange(0, BK)[None, :], tl.arange(0, BK // Q.per_byte)[None, :]
+    codes += row[:, None] * (K // Q.per_byte) + first // Q.per_byte + byte
+    sums = tl.zeros((row.shape[0], inputs.shape[0]), tl.float32)
+    scale, zero = load_groups(scales, zeros, row, first, BK, RUN, Q)
+    for start in range(first, end, BK):
+        if Q.groups > 1:  # a turn ahead, since Triton does not pipeline loads this narrow
+            next_scale, next_zero = load_groups(scales, zeros, row, start + BK, BK, RUN, Q)
+        a = tl.load(inputs, live if EVEN_K else live & (k < K - start), 0.0)
+        b = unpack(tl.load(codes) if EVEN_K else tl.load(codes, byte * Q.per_byte < K - start, 0.0), zero, a.dtype, Q)
+        if Q.groups == 1:
+            sums = tl.dot(b, tl.trans(a), sums, input_precision="ieee")
+        else:
+            if RUN == BK and inputs.shape[0] < BK:
+                sums += tl.dot(b, tl.trans(a), input_precision="ieee") * scale
+            else:
+                sums = tl.dot(scaled(b, scale), tl.trans(a), sums, input_precision="ieee")
+            scale, zero = next_scale, next_zero
+        inputs += BK
+        codes += BK // Q.per_byte
+    return sums * scale if Q.groups == 1 else sums
+
+
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     pairs: tl.tensor,
@@ -40,6 +83,7 @@ def _matmul(
     M: int,
     N: int,
     K: int,
+    Q: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -69,7 +113,7 @@ def _matmul(
     span = tl.cdiv(K, BK * SPLITS) * BK
     first = tl.program_id(1) * span
     if PDL and PREFETCH > 0:
-        prefetch(weight + row[:, None] * K, first, K, PREFETCH)
+        prefetch(weight + row[:, None] * (K // Q.per_byte), first // Q.per_byte, K // Q.per_byte, PREFETCH)
     wait_for_inputs(PDL)
 
     if pairs is None:
@@ -92,19 +136,27 @@ def _matmul(
 
     k = first + tl.arange(0, BK)
     inputs, weights = x + (m // CHOICES)[:, None] * K + k[None, :], weight + row[None, :] * K + k[:, None]
-    sums = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
-    for start in range(0, tl.minimum(span, K - first), BK):
-        inside = k < K - start
-        a = tl.load(inputs, live[:, None] if EVEN_K else live[:, None] & inside[None, :], 0.0)
-        b = tl.load(weights) if EVEN_K else tl.load(weights, inside[:, None], 0.0)
+    if scales is not None and x_scales is None:
+        end = tl.minimum(first + span, K)
+        sums = tl.trans(
+            _unpacking_sums(inputs, live[:, None], weight, scales, zeros, row, first, end, K, BK, EVEN_K, Q)
+        )
+    else:
+        sums = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
+        for start in range(0, tl.minimum(span, K - first), BK):
+            inside = k < K - start
+            a = tl.load(inputs, live[:, None] if EVEN_K else live[:, None] & inside[None, :], 0.0)
+            b = tl.load(weights) if EVEN_K else tl.load(weights, inside[:, None], 0.0)
+            if SWAP:
+                sums = tl.dot(tl.trans(b), tl.trans(a), sums, input_precision="ieee")
+            else:
+                sums = tl.dot(a, b, sums, input_precision="ieee")
+            inputs += BK
+            weights += BK
         if SWAP:
-            sums = tl.dot(tl.trans(b), tl.trans(a), sums, input_precision="ieee")
-        else:
-            sums = tl.dot(a, b, sums, input_precision="ieee")
-        inputs += BK
-        weights += BK
-    if SWAP:
-        sums = tl.trans(sums)
+            sums = tl.trans(sums)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + m // CHOICES, live, 0.0)[:, None] * tl.load(scales + row).to(tl.float32)[None, :]
 
     if SPLITS > 1:
         cells = partials + tile * (SPLITS * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
@@ -133,13 +185,17 @@ def matmul(
     tiling: Tiling,
     out: Tensor,
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     activation: str | None,
     residual: Tensor | None = None,
     groups: Groups | None = None,
+    x_scales: Tensor | None = None,
 ) -> None:
-    """Contiguous matrices: each line of `out` from its line of `x`, and with `groups`, from its expert's weight."""
+    """Contiguous matrices: each line of `out` from its line of `x`, and with `groups`, from its expert's weight.
+
+    With `x_scales`, both operands are FP8 with a scale for each row.
+    """
     (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
     experts = len(weight) if groups else 0
     tiles = (min(lines, lines // tiling.tokens + experts) if groups else cdiv(lines, tiling.tokens)) * cdiv(
@@ -150,11 +206,13 @@ def matmul(
         assert tiles <= NUM_COUNTERS
         partials = x.new_empty(tiles * tiling.splits * tiling.tokens * tiling.rows, dtype=torch.float32)
         counters = launch.counters
-    tensors = (x, weight, bias, residual, *(groups or (None, None)), partials, counters, out)
+    stored, form = operands(weight, launch.target)
+    tensors = (x, x_scales, *stored, bias, residual, *(groups or (None, None)), partials, counters, out)
     launch(
         _matmul,
         (tiles, tiling.splits),
         *(*tensors, lines, width, inputs),
+        Q=form,
         EXPERTS=experts,
         BE=power_of_2(experts),
         CHOICES=lines // len(x),

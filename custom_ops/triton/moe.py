@@ -10,6 +10,8 @@ from autodeploy.custom_ops.triton.common import wait_for_inputs
 from autodeploy.custom_ops.triton.gemv import gemv, mix_gemv
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
 from autodeploy.custom_ops.triton.matmul import Groups, matmul
+from autodeploy.custom_ops.triton.packed import Matrix, multiplies_in_fp8
+from autodeploy.custom_ops.triton.rowwise import to_fp8
 from autodeploy.custom_ops.triton.tiling import grouped_tiling
 
 
@@ -82,23 +84,30 @@ def _product(
     x: Tensor,
     experts: Tensor,
     groups: Groups | None,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     activation: str | None,
 ) -> Tensor:
     """A line for each (token, choice) pair."""
-    count, outputs, inputs = weight.shape
+    count, outputs, _ = weight.shape
     out = x.new_empty((experts.numel(), Activation.parse(activation).width(outputs) if activation else outputs))
-    x = x.reshape(-1, inputs).contiguous()
+    x = x.reshape(-1, x.shape[-1])
+    x = x.contiguous() if isinstance(weight, Tensor) or weight.order is None else x.index_select(1, weight.order)
     if groups is None:
         gemv(launch, out, x, weight, bias, activation, experts=experts)
     else:
-        tiling = grouped_tiling(len(out), count).within(launch.target, x.element_size())
-        matmul(launch, tiling, out, x, weight, bias, activation, groups=groups)
+        x, x_scales = to_fp8(launch, x) if multiplies_in_fp8(weight, launch.target) else (x, None)
+        tiling = grouped_tiling(len(out), count)
+        if x_scales is not None:
+            tiling = tiling._replace(depth=2 * tiling.depth, swap=tiling.tokens < 64)
+        elif not isinstance(weight, Tensor):
+            tiling = tiling._replace(rows=min(tiling.rows, 128))
+        tiling = tiling.within(launch.target, x.element_size())
+        matmul(launch, tiling, out, x, weight, bias, activation, groups=groups, x_scales=x_scales)
     return out
 
 
-def expert_linear(launch: Launcher, x: Tensor, experts: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def expert_linear(launch: Launcher, x: Tensor, experts: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     experts = experts.long().contiguous()
     out = _product(launch, x, experts, _grouped(launch, experts, len(weight)), weight, bias, None)
     return out.view(*experts.shape, -1)
@@ -133,8 +142,8 @@ def moe(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Matrix,
+    down: Matrix,
     activation: str,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -144,7 +153,7 @@ def moe(
     residual = None if residual is None else residual.contiguous()
     groups = _grouped(launch, experts, len(up))
     hidden = _product(launch, x, experts, groups, up, up_bias, activation)
-    if groups is None:
+    if groups is None and isinstance(down, Tensor):
         mix_gemv(launch, out, hidden, down, down_bias, residual, experts, shares)
     else:
         results, (tokens, width) = _product(launch, hidden, experts, groups, down, down_bias, None), x.shape

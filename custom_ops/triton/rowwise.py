@@ -1,11 +1,14 @@
-"""Norms and activations, on their own."""
+"""Norms, activations and rounding to FP8, on their own."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.activation import Activation
+from autodeploy.custom_ops.quantised import FP8
 from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, wait_for_inputs
+from autodeploy.custom_ops.triton.fp8 import LARGEST, for_kernel, narrow
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
 
 
@@ -16,6 +19,7 @@ def _rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
+    scales: tl.tensor,
     num_rows: int,
     x_stride: int,
     residual_stride: int,
@@ -38,24 +42,43 @@ def _rms_norm(
         values = values.to(total.dtype.element_ty)
         tl.store(total + row * WIDTH + column, values, live)
         values = values.to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
+    if eps is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     if weight is not None:
         if ROUND_FIRST:
             values = values.to(out.dtype.element_ty).to(tl.float32)
         values *= gain
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(values), 1)[:, None] * (1 / LARGEST), 2.0**-120)
+        tl.store(scales + row, scale, row < num_rows)
+        values = narrow(values * (1 / scale), out.dtype.element_ty)
     tl.store(out + row * WIDTH + column, values, live)
 
 
 def _normalise(
-    launch: Launcher, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, round_first: bool
+    launch: Launcher,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float | None,
+    round_first: bool,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    out, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    out = x.new_empty(x.shape, dtype=x.dtype if scales is None else FP8)
+    total = None if residual is None else x.new_empty(x.shape)
     x, residual = as_rows(x), None if residual is None else as_rows(residual)
     (count, width), block = x.shape, power_of_2(x.shape[1])
     rows = max(1, 1024 // block)
     strides = (x.stride(0), 0 if residual is None else residual.stride(0))
     sizes = {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(max(block // 512, 4), 32)}
-    tensors = (x, residual, None if weight is None else weight.contiguous(), out, total)
+    tensors = (
+        x,
+        residual,
+        None if weight is None else weight.contiguous(),
+        for_kernel(out, launch.target),
+        total,
+        scales,
+    )
     launch(_rms_norm, (cdiv(count, rows),), *tensors, count, *strides, eps, ROUND_FIRST=round_first, **sizes)
     return out, total
 
@@ -68,6 +91,14 @@ def add_rms_norm(
     launch: Launcher, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, round_first: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     return _normalise(launch, x, residual, weight, eps, round_first)
+
+
+def to_fp8(
+    launch: Launcher, x: Tensor, norm_weight: Tensor | None = None, norm_eps: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """A matrix's codes and each row's scale, after the norm if `norm_eps` is given."""
+    scales = x.new_empty(len(x), dtype=torch.float32)
+    return _normalise(launch, x, None, norm_weight, norm_eps, False, scales)[0], scales
 
 
 @triton.jit

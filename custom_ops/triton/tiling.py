@@ -56,6 +56,24 @@ def dense_tiling(tokens: int, outputs: int, inputs: int, activated: bool, target
     return Tiling(tokens, 32, 128, 4, 8 if inputs >= 4096 else 5, _splits(tiles, outputs, inputs, units), 8)
 
 
+def fp8_tiling(tokens: int, outputs: int, inputs: int, target: Target) -> Tiling:
+    """For FP8 tokens and weights."""
+    tokens = min(max(power_of_2(tokens), 16), 128)
+    if tokens == 128:
+        return Tiling(128, 128, 128, 8, 4, 1, 8).within(target, 1)
+    splits = _splits(cdiv(outputs, 64), outputs, inputs, target.multiprocessors)
+    return Tiling(tokens, 64, 256, 4, 4, splits, 8, swap=True).within(target, 1)
+
+
+def unpacking_tiling(tokens: int, outputs: int, inputs: int, target: Target) -> Tiling | None:
+    """For a quantised weight that each program unpacks for itself. None where it is faster to do that once."""
+    if tokens > 512:
+        return None
+    tokens = min(max(power_of_2(tokens), 16), 128)
+    splits = _splits(cdiv(outputs, 64), 0, inputs, 2 * target.multiprocessors)
+    return Tiling(tokens, 64, 128, 4, 4, splits, 4)
+
+
 def _splits(tiles: int, outputs: int, inputs: int, multiprocessors: int) -> int:
     splits = 1
     while tiles * splits * 2 <= multiprocessors and inputs >= max(splits * 1024, outputs):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.quantised import FP8
 from autodeploy.custom_ops.triton import KERNELS, Launcher, unsupported
 from support.kernels import A10, DEVICE, DTYPES, TARGETS, assert_close, paged_case, randn, rotary_tables, widened
 
@@ -93,3 +94,20 @@ def test_pages_beyond_32_bit_offsets(sequences):
 def test_heads_too_large_for_the_gpu_are_refused_with_the_reason():
     huge = torch.empty(1, 1, 1, 4096, device="meta")
     assert "shared memory" in unsupported(ops.paged_attention, dict.fromkeys("qkv", huge), A10)
+
+
+@pytest.mark.parametrize("step", ["split", "mixed"])
+@pytest.mark.parametrize("size", [24, pytest.param(128, marks=pytest.mark.gpu)])
+def test_an_fp8_cache(step, size):
+    q, k, v, *caches, step, group, scale, _ = paged_case(STEPS[step], DTYPES[-1], 2, 1, size, page_size=16, padding=1)
+    v[0, 0, 0, 0] = 1000  # saturates
+    wanted, live = [cache.to(FP8) for cache in caches], step.rows > 0
+    expected = ops.paged_attention(*widened((q, k, v)), *wanted, step, group, scale)
+    assert wanted[1].float().nan_to_num().max() == 448
+    for target in TARGETS:
+        own = [cache.to(FP8) for cache in caches]
+        got = KERNELS[ops.paged_attention](Launcher(target, DEVICE), q, k, v, *own, step, group, scale)
+        assert_close(got[0, live], expected[0, live], q.dtype)
+        assert all(
+            torch.equal(a[1:].view(torch.uint8), b[1:].view(torch.uint8)) for a, b in zip(own, wanted, strict=True)
+        )

@@ -1,0 +1,160 @@
+"""Reads a `QuantisedMatrix` inside a kernel."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.custom_ops.quantised import QuantisedMatrix
+from autodeploy.custom_ops.triton.common import wait_for_inputs
+from autodeploy.custom_ops.triton.fp8 import for_kernel, widen
+from autodeploy.custom_ops.triton.launcher import Launcher, Target, cdiv
+
+Matrix = Tensor | QuantisedMatrix
+_MAX_ROUNDED_ROW = 65536  # one program holds a token while it finds its scale
+
+
+class Form(NamedTuple):
+    """How a matrix is stored. Kernels take it as one compile-time constant."""
+
+    kind: str = ""
+    """Empty for a plain tensor."""
+    per_byte: int = 1
+    """Columns in each element of the codes."""
+    groups: int = 1
+    """Scales in a row."""
+    group: int = 2**30
+    span: int = 2**30
+    """The largest power of two such that aligned runs of as many columns share a scale."""
+
+
+def operands(weight: Matrix, target: Target) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], Form]:
+    """The codes, scales and zeros, and their form."""
+    if isinstance(weight, Tensor):
+        return (weight, None, None), Form()
+    form = Form(weight.kind, 1 if weight.kind == "fp8" else 2)
+    if (groups := weight.scales.shape[-1]) > 1:
+        form = form._replace(groups=groups, group=weight.group, span=math.gcd(weight.group, form.span))
+    assert form.span >= 8 and (form.per_byte == 1 or weight.shape[-1] % 8 == 0), "a word holds eight columns"
+    return (for_kernel(weight.codes, target), weight.scales, weight.zeros), form
+
+
+def multiplies_in_fp8(weight: Matrix, target: Target) -> bool:
+    """Whether to round the tokens too, for tensor cores that are then twice as fast."""
+    by_row = isinstance(weight, QuantisedMatrix) and weight.rounds_inputs and weight.scales.shape[-1] == 1
+    return by_row and target.has_fp8 and weight.shape[-1] <= _MAX_ROUNDED_ROW
+
+
+@triton.jit
+def load_groups(
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    BK: tl.constexpr,
+    RUN: tl.constexpr,
+    Q: tl.constexpr,
+) -> tl.tensor:
+    """The scale and the zero, in float32, of each row's runs in the `BK` columns from `start`: (rows, runs) each."""
+    where = rows[:, None] * Q.groups + tl.minimum((start + tl.arange(0, BK // RUN) * RUN) // Q.group, Q.groups - 1)
+    scale = tl.load(scales + where)
+    if Q.kind == "mxfp4":
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    zero = tl.full(where.shape, 8, tl.float32) if zeros is None else tl.load(zeros + where).to(tl.float32)
+    return scale.to(tl.float32), zero
+
+
+@triton.jit
+def _by_run(values: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    rows: tl.constexpr = values.shape[0]
+    runs: tl.constexpr = values.shape[1]
+    return tl.reshape(tl.broadcast_to(values[:, :, None], (rows, runs, width // runs)), (rows, width))
+
+
+@triton.jit
+def unpack(codes: tl.tensor, zero: tl.tensor, dtype: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    """A (rows, bytes) tile's values before scaling. Every `dtype` holds them exactly."""
+    if Q.kind == "fp8":
+        values = widen(codes)
+    else:
+        # A byte's two codes go to the halves of a word, where a few bit operations make floats of both.
+        both = codes.to(tl.uint32) * 0x1001
+        narrow: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 and Q.kind == "int4" else tl.float16
+        if Q.kind == "mxfp4":
+            both = (both & 0x00070007) << 9 | (both & 0x00080008) << 12
+        else:
+            both = both & 0x000F000F | (0x43004300 if narrow == tl.bfloat16 else 0x64006400)
+        values = tl.interleave(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(narrow, bitcast=True)
+        if Q.kind == "mxfp4":
+            values *= 2.0**14
+        else:
+            values -= _by_run((zero + (128 if narrow == tl.bfloat16 else 1024)).to(narrow), values.shape[1])
+    return values.to(dtype)
+
+
+@triton.jit
+def scaled(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return (values.to(tl.float32) * _by_run(scale, values.shape[1])).to(values.dtype)
+
+
+@triton.jit
+def strip_sums(tile: tl.tensor, x: tl.tensor, scale: tl.tensor, zero: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+    """One token's products with a strip, summed within each of `scale`'s runs. Four-bit codes come as 32-bit words."""
+    BN: tl.constexpr = scale.shape[0]
+    RUNS: tl.constexpr = scale.shape[1]
+    BK: tl.constexpr = x.shape[0]
+    if Q.kind == "fp8":
+        values, unit, x_scaled = widen(tile).to(tl.float32), 1.0, x
+    else:
+        # Read as a float32, a masked word is a tiny multiple of its code, so no conversion is needed.
+        a, b = tl.join(_code(tile, 0, Q), _code(tile, 4, Q)), tl.join(_code(tile, 2, Q), _code(tile, 6, Q))
+        c, d = tl.join(_code(tile, 1, Q), _code(tile, 5, Q)), tl.join(_code(tile, 3, Q), _code(tile, 7, Q))
+        values = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (BN, BK))
+        if Q.kind == "mxfp4":
+            unit, x_scaled = 2.0**62, x * 2.0**64
+        else:
+            unit, x_scaled = 2.0**85, x * ((127 + 64 - tl.arange(0, BK) % 4 * 4) << 23).to(tl.float32, bitcast=True)
+    sums = tl.sum(tl.reshape(values * x_scaled[None, :], (BN, RUNS, BK // RUNS)), 2) * unit
+    if Q.kind == "int4":
+        sums -= zero * tl.sum(tl.reshape(x, (RUNS, BK // RUNS)), 1)[None, :]
+    return sums * scale
+
+
+@triton.jit
+def _code(words: tl.tensor, INDEX: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    if Q.kind == "mxfp4":
+        bits = (words << (28 - 4 * INDEX)) >> 6 & -0x7E400000
+    else:
+        bits = words >> (INDEX // 4 * 16) & (15 << (INDEX % 4 * 4))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _dequantise(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    N: int,
+    K: tl.constexpr,
+    Q: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    rows, start = tl.minimum(tl.program_id(0) * BN + tl.arange(0, BN), N - 1).to(tl.int64), tl.program_id(1) * BK
+    byte, k = start // Q.per_byte + tl.arange(0, BK // Q.per_byte)[None, :], start + tl.arange(0, BK)[None, :]
+    tile = tl.load(codes + rows[:, None] * (K // Q.per_byte) + byte, byte < K // Q.per_byte, 0.0)
+    scale, zero = load_groups(scales, zeros, rows, start, BK, min(Q.span, BK), Q)
+    wait_for_inputs(PDL)
+    tl.store(out + rows[:, None] * K + k, scaled(unpack(tile, zero, out.dtype.element_ty, Q), scale), k < K)
+
+
+def dequantise(launch: Launcher, weight: QuantisedMatrix, dtype: torch.dtype) -> Tensor:
+    (outputs, inputs), (tensors, form) = weight.shape, operands(weight, launch.target)
+    out = weight.codes.new_empty(weight.shape, dtype=dtype)
+    launch(_dequantise, (cdiv(outputs, 16), cdiv(inputs, 256)), *tensors, out, outputs, K=inputs, Q=form, BN=16, BK=256)
+    return out
