@@ -16,6 +16,7 @@ from autodeploy.custom_ops.triton.pieces import MAX_CUT_SEQUENCES, Cut, cut_cont
 from autodeploy.custom_ops.triton.prefill import append, prefill
 
 _SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
+PAIRS = True
 
 
 class Delegate(NamedTuple):
@@ -115,6 +116,7 @@ def paged_attention(
     rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
     biases, extent = (None, 0) if distance_bias is None else (distance_bias.contiguous(), distance_bias.shape[3])
     layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0, bool(chunk), extent)
+    layout = layout._replace(pairs=PAIRS)
     out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
     queries, all_delegated = q.new_empty(q.shape[1:]) if delegate else None, bool(delegate and delegate.takes_singles)
     q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))

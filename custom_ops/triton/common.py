@@ -56,6 +56,14 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.02, series, 1 - 2 / (tl.exp(2 * x) + 1))
 
 
+@triton.jit
+def _sigmoid(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+    """`ROUGH` is within 2⁻¹¹, in a quarter of the instructions."""
+    if ROUGH:
+        return 0.5 + 0.5 * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1)
+    return tl.sigmoid(x)
+
+
 @functools.cache
 def activation_constants(activation: str | None) -> dict[str, Any]:
     function, gated, alpha, limit, shift = Activation.parse(activation) if activation else Activation("")
@@ -71,17 +79,18 @@ def apply_activation(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
+    ROUGH: tl.constexpr = False,
 ) -> tl.tensor:
     """In float32. Comparisons, unlike minimum and maximum, let a NaN through."""
     if LIMIT is not None:
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     if FUNCTION == "silu":
-        gate *= tl.sigmoid(ALPHA * gate)
+        gate *= _sigmoid(ALPHA * gate, ROUGH)
     elif FUNCTION == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     elif FUNCTION == "gelu_tanh":
-        gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+        gate *= _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate), ROUGH)
     elif FUNCTION == "relu":
         gate = tl.where(gate < 0, 0.0, gate)
     elif FUNCTION == "relu2":

@@ -38,6 +38,7 @@ class Layout(NamedTuple):
     """Whether the window starts at a multiple of its size."""
     extent: int = 0
     """The distances for which each query has a bias."""
+    pairs: bool = False
 
 
 @triton.jit
@@ -150,6 +151,12 @@ def attend(
     d, e = tl.arange(0, L.key_block)[None, :], tl.arange(0, L.value_block)[None, :]
     if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # which FP8 becomes in one instruction
+    # Shared memory transposes only 16-bit elements quickly, so FP8 values are read in pairs, and summed apart.
+    PAIRS: tl.constexpr = (
+        L.pairs and values.dtype.element_ty.primitive_bitwidth == 8 and L.value_size % 32 == 0 and q.shape[0] < 64
+    )
+    if PAIRS:
+        out, odd_out = tl.split(tl.reshape(out, (out.shape[0], L.value_block // 2, 2)))
     for first in range(start, end, BT):
         t = first + tl.arange(0, BT)
         held = tl.minimum(t, end - 1) if MASKED else t
@@ -170,8 +177,17 @@ def attend(
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
-        v = tl.load(v + e) if L.value_size == L.value_block else tl.load(v + e, e < L.value_size, 0.0)
+        if PAIRS:
+            pair = tl.arange(0, L.value_block // 2)[None, :]
+            both = tl.load(v.to(tl.pointer_type(tl.uint16)) + pair, pair < L.value_size // 2, 0)
+            v = both.to(tl.uint8).to(values.dtype.element_ty, bitcast=True)
+            odd = widen((both >> 8).to(tl.uint8).to(values.dtype.element_ty, bitcast=True))
+            odd_out = tl.dot(weights.to(q.dtype), odd.to(q.dtype), odd_out * fade[:, None], input_precision="ieee")
+        else:
+            v = tl.load(v + e) if L.value_size == L.value_block else tl.load(v + e, e < L.value_size, 0.0)
         out = tl.dot(weights.to(q.dtype), widen(v).to(q.dtype), out * fade[:, None], input_precision="ieee")
+    if PAIRS:
+        out = tl.interleave(out, odd_out)
     return top, total, out
 
 

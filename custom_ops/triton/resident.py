@@ -22,11 +22,11 @@ def _finish(
     sums: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, bias: tl.tensor, first: tl.tensor, end: tl.tensor
 ) -> tl.tensor:
     """For the weight's rows from `first` on."""
-    rows = tl.minimum(first + tl.arange(0, sums.shape[1]), end - 1)[None, :]
+    rows = first + tl.arange(0, sums.shape[1])[None, :]
     if scales is not None:
-        sums = sums * x_scale * tl.load(scales + rows).to(tl.float32)
+        sums = sums * x_scale * tl.load(scales + rows, rows < end, 0.0).to(tl.float32)
     if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)
+        sums += tl.load(bias + rows, rows < end, 0.0).to(tl.float32)
     return sums
 
 
@@ -61,6 +61,7 @@ def _resident(
 ) -> None:
     # The two halves of a tile are the same outputs' gate and up rows, or else neighbouring outputs.
     WIDTH: tl.constexpr = TILE if GATED else 2 * TILE
+    ROUGH: tl.constexpr = x_scales is not None
     token_tiles, column_tiles = tl.cdiv(M, TILE), tl.cdiv(N, WIDTH)
     wait_for_inputs(PDL)
     for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):
@@ -75,10 +76,10 @@ def _resident(
         left = _finish(left, x_scale, scales, bias, n, N)
         if GATED:
             right = _finish(right, x_scale, scales, bias, N + n, 2 * N)
-        _write(out, m, n, apply_activation(left, right, FUNCTION, GATED, ALPHA, LIMIT, SHIFT), ADD)
+        _write(out, m, n, apply_activation(left, right, FUNCTION, GATED, ALPHA, LIMIT, SHIFT, ROUGH), ADD)
         if not GATED:
             right = _finish(right, x_scale, scales, bias, n + TILE, N)
-            _write(out, m, n + TILE, apply_activation(right, right, FUNCTION, GATED, ALPHA, LIMIT, SHIFT), ADD)
+            _write(out, m, n + TILE, apply_activation(right, right, FUNCTION, GATED, ALPHA, LIMIT, SHIFT, ROUGH), ADD)
 
 
 def suits_resident(x: Tensor, outputs: int, width: int, target: Target) -> bool:

@@ -27,6 +27,7 @@ def _rms_norm(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NORM: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -42,7 +43,7 @@ def _rms_norm(
         values = values.to(total.dtype.element_ty)
         tl.store(total + row * WIDTH + column, values, live)
         values = values.to(tl.float32)
-    if eps is not None:
+    if NORM:
         values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     if weight is not None:
         if ROUND_FIRST:
@@ -79,7 +80,8 @@ def _normalise(
         total,
         scales,
     )
-    launch(_rms_norm, (cdiv(count, rows),), *tensors, count, *strides, eps, ROUND_FIRST=round_first, **sizes)
+    options = {"NORM": eps is not None, "ROUND_FIRST": round_first}
+    launch(_rms_norm, (cdiv(count, rows),), *tensors, count, *strides, eps or 0.0, **sizes, **options)
     return out, total
 
 

@@ -55,7 +55,9 @@ def test_tokens_round_as_torch_rounds_them():
 @pytest.mark.parametrize("tokens", [1, 8, 24, 64, 200, 1000])
 def test_real_sizes(form, tokens):
     x = randn(tokens, 4096, dtype=HALF)
-    check_kernel(ops.fused_linear, x, random_matrix(form, 9232, 4096, device=DEVICE), activation="silu gated")
+    check_kernel(
+        ops.fused_linear, x, random_matrix(form, 9232, 4096, device=DEVICE, exact=True), activation="silu gated"
+    )
     check_kernel(ops.fused_linear, x, random_matrix(form, 2048, 4096, device=DEVICE), residual=x[:, :2048])
 
 

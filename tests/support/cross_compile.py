@@ -1,8 +1,9 @@
 """Compiles the kernels for a GPU that is not here, and checks that each fits its shared memory.
 
-Run as a script with a compute capability, in a process in which Triton's interpreter is off.
+Run as a module from tests/, with a compute capability, in a process in which Triton's interpreter is off.
 """
 
+import dataclasses
 import sys
 
 import torch
@@ -10,8 +11,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.quantised import FP8
 from autodeploy.custom_ops.triton import KERNELS, Launcher, Target, one_shot, unsupported
 from autodeploy.custom_ops.triton.attention import Delegate
+from support.matrices import FORMS, random_matrix
 
 TARGETS = {
     80: Target(80, 166912, 108),
@@ -33,6 +36,9 @@ class Compiler(Launcher):
 
     def __call__(self, kernel, grid, *args, **options):
         pdl = self.target.dependent_launch
+        assert all(
+            value is not None or not one.annotation_type for one, value in zip(kernel.params, args, strict=False)
+        )
         compiled = kernel.warmup(*args, grid=grid, PDL=pdl, launch_pdl=pdl, **options)
         assert compiled.metadata.shared <= self.target.shared_memory, (compiled.name, compiled.metadata.shared, options)
         self.count += 1
@@ -79,6 +85,33 @@ def state_and_latent_calls(dtype, thorough):
         yield ops.paged_select_keys, (empty(64, 128), empty(1, 128), empty(64).float(), 2048, keys, step_of(4), 0)
 
 
+def quantised_calls(thorough):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    for form in FORMS if thorough else ("fp8", "int4"):
+        weight = random_matrix(form, 256, 1536)
+        for tokens in (1, 8, 128, 1024) if thorough and form in ("fp8_blocks", "int4", "mxfp4") else (1, 8):
+            yield ops.fused_linear, (empty(tokens, 1536), weight, None, "silu gated")
+    weight = dataclasses.replace(random_matrix("fp8", 4096, 1024), rounds_inputs=True)
+    for tokens in (8, 64, 256, 1024) if thorough else (64, 256):
+        yield ops.fused_linear, (empty(tokens, 1024), weight, None, "silu gated", None, empty(1024), 1e-6)
+    yield ops.fused_linear, (empty(1024, 1024), weight, empty(4096), None, empty(1024, 4096))
+    stacks = [
+        dataclasses.replace(random_matrix("fp8", 8, 256, 256), rounds_inputs=True),
+        random_matrix("mxfp4", 8, 256, 256),
+    ]
+    for stack in stacks if thorough else stacks[:1]:
+        for tokens in (8, 1024):
+            yield ops.expert_linear, (empty(tokens, 256), torch.empty(tokens, 2, dtype=torch.int64), stack)
+    for sizes in ((32, 8, 128), (8, 4, 256)) if thorough else ((32, 8, 128),):
+        q, k, v, cache, _, *rest = attention_arguments(torch.bfloat16, *sizes, 4, False)
+        yield ops.paged_attention, (q, k, v, cache.to(FP8), cache.to(FP8), *rest)
+    caches = [torch.empty(2, 1, 16, size, dtype=FP8) for size in (64, 512)]
+    operands = (empty(1, 512, heads, size) for heads in (16, 1) for size in (512, 64))
+    yield ops.latent_attention, (*operands, *caches, step_of(4), 0, 0.1)
+
+
 def calls(dtype, thorough):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
@@ -123,5 +156,7 @@ if __name__ == "__main__":
                 assert dtype == torch.float32 and args[0].shape[3] > 256
             else:
                 KERNELS[op](compiler, *args)
+    for op, args in quantised_calls(thorough):
+        KERNELS[op](compiler, *args)
     compile_those_without_an_op(compiler, torch.bfloat16)
     print(compiler.count, "kernels")

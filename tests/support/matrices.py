@@ -14,7 +14,8 @@ FORMS = {
 }
 
 
-def random_matrix(form, *shape, device="cpu"):
+def random_matrix(form, *shape, device="cpu", exact=False):
+    """With `exact`, scales are powers of two, so that 16-bit floats hold every value."""
     (kind, group), (*rows, inputs) = FORMS[form], shape
     by_group = (*rows, -(-inputs // (group := group or inputs)))
 
@@ -22,6 +23,7 @@ def random_matrix(form, *shape, device="cpu"):
         return torch.randint(low, high, shape, dtype=torch.uint8, device=device)
 
     scales = (0.5 + torch.rand(by_group, device=device)) * inputs**-0.5
+    scales = scales.log2().round().exp2() if exact else scales
     if kind == "fp8":
         return QuantisedMatrix(kind, to_fp8(torch.randn(shape, device=device))[0], scales / 128, group)
     codes = integers(0, 256, (*rows, inputs // 2))
