@@ -16,7 +16,6 @@ from autodeploy.custom_ops.triton.pieces import MAX_CUT_SEQUENCES, Cut, cut_cont
 from autodeploy.custom_ops.triton.prefill import append, prefill
 
 _SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
-PAIRS = True
 
 
 class Delegate(NamedTuple):
@@ -58,10 +57,11 @@ def _block(size: int) -> int:
     return max(power_of_2(size), 16)
 
 
-def decode_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
+def decode_blocks(layout: Layout, itemsize: int, target: Target, fp8: bool = False) -> Blocks | None:
     """A program of one warp needs no barriers, so it has only as many as its sums need for registers."""
     warps = min(max(1, _block(layout.group) * layout.value_block * itemsize // 4096), 8)
-    return Blocks(16, 32, warps, 3).within(target, layout.key_block, layout.value_block, itemsize, _block(layout.group))
+    wanted = Blocks(16, 32, warps, 5 if fp8 and layout.value_block <= 128 and itemsize == 2 else 3)
+    return wanted.within(target, layout.key_block, layout.value_block, itemsize, _block(layout.group))
 
 
 def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
@@ -116,7 +116,6 @@ def paged_attention(
     rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
     biases, extent = (None, 0) if distance_bias is None else (distance_bias.contiguous(), distance_bias.shape[3])
     layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0, bool(chunk), extent)
-    layout = layout._replace(pairs=PAIRS)
     out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
     queries, all_delegated = q.new_empty(q.shape[1:]) if delegate else None, bool(delegate and delegate.takes_singles)
     q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
@@ -140,7 +139,7 @@ def paged_attention(
         rest: tuple[Any, ...] = (tiles, sinks, slopes, biases, cos_table, sin_table, q_norm, q.stride(0), width)
         launch(prefill, grid, q, *shared, *rest, L=layout, **_options(blocks))
 
-    blocks = decode_blocks(layout, q.element_size(), target)
+    blocks = decode_blocks(layout, q.element_size(), target, k_cache.element_size() == 1)
     assert blocks is not None
     wanted = cdiv(4 * target.multiprocessors, layout.kv_heads)
     cut = Cut(group, layout.page_size, layout.window, layout.chunked, blocks.keys, wanted)

@@ -38,7 +38,6 @@ class Layout(NamedTuple):
     """Whether the window starts at a multiple of its size."""
     extent: int = 0
     """The distances for which each query has a bias."""
-    pairs: bool = False
 
 
 @triton.jit
@@ -152,9 +151,7 @@ def attend(
     if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # which FP8 becomes in one instruction
     # Shared memory transposes only 16-bit elements quickly, so FP8 values are read in pairs, and summed apart.
-    PAIRS: tl.constexpr = (
-        L.pairs and values.dtype.element_ty.primitive_bitwidth == 8 and L.value_size % 32 == 0 and q.shape[0] < 64
-    )
+    PAIRS: tl.constexpr = values.dtype.element_ty.primitive_bitwidth == 8 and L.value_size % 32 == 0 and q.shape[0] < 64
     if PAIRS:
         out, odd_out = tl.split(tl.reshape(out, (out.shape[0], L.value_block // 2, 2)))
     for first in range(start, end, BT):

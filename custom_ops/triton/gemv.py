@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, wait_for_inputs
-from autodeploy.custom_ops.triton.fp8 import widen
+from autodeploy.custom_ops.triton.common import activation_constants, apply_activation, prefetch, wait_for_inputs
 from autodeploy.custom_ops.triton.launcher import Launcher, cdiv, power_of_2
 from autodeploy.custom_ops.triton.packed import Form, Matrix, load_groups, operands, strip_sums
 
@@ -19,6 +17,8 @@ class Strip(NamedTuple):
     rows: int
     depth: int
     warps: int
+    prefetch: int = 0
+    """128-byte lines of each row, after the first `depth` columns, to fetch while the kernel before still runs."""
 
 
 @triton.jit
@@ -45,6 +45,7 @@ def _gemv(
     SHIFT: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # A gated strip holds each output's gate row and then its up row.
@@ -58,14 +59,15 @@ def _gemv(
         if expert < 0:
             return
         row += expert * (PARTS * N)
-    PER_WORD: tl.constexpr = 8 if Q.per_byte == 2 else 1
-    word = tl.arange(0, BK // PER_WORD)[None, :]
-    strip = weight + row[:, None] * (K // PER_WORD) + word
-    tile = tl.load(strip, word < K // PER_WORD, 0.0, eviction_policy="evict_first")
-    RUN: tl.constexpr = min(Q.span, 16 * Q.per_byte) if Q.groups > 1 or Q.per_byte == 2 else 1  # one thread's columns
+    word = tl.arange(0, BK // Q.per_word)[None, :]
+    strip = weight + row[:, None] * (K // Q.per_word) + word
+    tile = tl.load(strip, word < K // Q.per_word, 0.0, eviction_policy="evict_first")
+    RUN: tl.constexpr = min(Q.span, 16 if Q.per_word == 1 else 32) if scales is not None else 1  # one thread's columns
     if RUN > 1:
         scale, zero = load_groups(scales, zeros, row, 0, BK, RUN, Q)
     if experts is None:
+        if PDL and PREFETCH > 0 and K > BK:
+            prefetch(weight + row[:, None] * (K // Q.per_word), BK // Q.per_word, K // Q.per_word, PREFETCH)
         wait_for_inputs(PDL)
 
     sums, squares = tl.zeros((BN, BK // RUN), tl.float32), tl.zeros((BK,), tl.float32)
@@ -73,7 +75,7 @@ def _gemv(
         live = k < K - start
         if start > 0:
             tile = tl.load(
-                strip + start // PER_WORD, word < (K - start) // PER_WORD, 0.0, eviction_policy="evict_first"
+                strip + start // Q.per_word, word < (K - start) // Q.per_word, 0.0, eviction_policy="evict_first"
             )
             if RUN > 1:
                 scale, zero = load_groups(scales, zeros, row, start, BK, RUN, Q)
@@ -85,10 +87,8 @@ def _gemv(
         if RUN > 1:
             sums += strip_sums(tile, values, scale, zero, Q)
         else:
-            sums += widen(tile).to(tl.float32) * values[None, :]
+            sums += tile.to(tl.float32) * values[None, :]
     result = tl.sum(sums, 1)
-    if scales is not None and RUN == 1:
-        result *= tl.load(scales + row).to(tl.float32)
     if NORM:
         result *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:
@@ -105,9 +105,12 @@ def _gemv(
 
 
 def choose_strip(outputs: int, inputs: int, form: Form) -> Strip:
+    if form.per_word == 8:
+        depth = min(max(power_of_2(inputs), 32), 1024 if outputs > 4096 else 2048)
+        return Strip(4, depth, 2) if depth == 2048 else Strip(16, depth, 4)
     if form.kind:
-        depth = min(max(power_of_2(inputs), 32), 2048 * form.per_byte)
-        return Strip(4 * form.per_byte, depth, max(1, depth // (512 * form.per_byte)))
+        depth = min(max(power_of_2(inputs), 32), 2048)
+        return Strip(4 if depth >= 1024 else 8, depth, 4)
     if inputs <= 1024:
         depth = min(power_of_2(inputs), 512)
         return Strip(min((4096 if outputs > 4096 else 2048) // depth, 32), depth, 4)
@@ -132,10 +135,11 @@ def gemv(
     """Contiguous matrices: each line of `out` from its line of `x`, and with `experts`, from that expert's weight."""
     (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
     (codes, scales, zeros), form = operands(weight, launch.target)
-    codes = codes.view(torch.int32) if form.per_byte == 2 else codes
-    rows, depth, warps = strip or choose_strip(outputs, inputs, form)
+    rows, depth, warps, lines_ahead = strip or choose_strip(outputs, inputs, form)
     sizes = {"N": width, "K": inputs, "CHOICES": lines // len(x), "BN": rows, "BK": depth, "num_warps": warps}
-    options = sizes | activation_constants(activation) | {"NORM": norm_eps is not None, "Q": form}
+    options = (
+        sizes | activation_constants(activation) | {"NORM": norm_eps is not None, "Q": form, "PREFETCH": lines_ahead}
+    )
     tensors = (x, codes, scales, zeros, bias, residual, norm_weight, experts, out)
     launch(_gemv, (cdiv(outputs, rows), lines), *tensors, norm_eps or 0.0, **options)
 
@@ -191,7 +195,7 @@ def mix_gemv(
 ) -> None:
     """For each token, the sum of its experts' products, each with its own line of `x` and weighted by its share."""
     (tokens, choices), (_, outputs, inputs) = experts.shape, weight.shape
-    rows, depth, warps = strip or Strip(2, max(32, min(power_of_2(inputs), 2048 // power_of_2(choices))), 4)
+    rows, depth, warps, _ = strip or Strip(2, max(32, min(power_of_2(inputs), 2048 // power_of_2(choices))), 4)
     sizes = {"N": outputs, "K": inputs, "CHOICES": choices, "BC": power_of_2(choices), "BN": rows, "BK": depth}
     tensors = (x, weight, bias, residual, experts, shares, out)
     launch(_mix_gemv, (cdiv(outputs, rows), tokens), *tensors, num_warps=warps, **sizes)

@@ -8,7 +8,7 @@ from autodeploy.custom_ops.quantised import QuantisedMatrix
 from autodeploy.custom_ops.triton.gemv import gemv
 from autodeploy.custom_ops.triton.launcher import Launcher
 from autodeploy.custom_ops.triton.matmul import matmul
-from autodeploy.custom_ops.triton.packed import Matrix, dequantise, multiplies_in_fp8
+from autodeploy.custom_ops.triton.packed import Matrix, dequantise, has_groups, multiplies_in_fp8
 from autodeploy.custom_ops.triton.resident import resident, suits_resident
 from autodeploy.custom_ops.triton.rowwise import activate, rms_norm, to_fp8
 from autodeploy.custom_ops.triton.tiling import dense_tiling, fp8_tiling, unpacking_tiling
@@ -39,13 +39,14 @@ def fused_linear(
         gemv(launch, out, x.contiguous(), weight, bias, activation, residual, norm_weight, norm_eps)
     elif multiplies_in_fp8(weight, launch.target):
         codes, x_scales = to_fp8(launch, x, norm_weight, norm_eps)
-        if x.element_size() == 2 and suits_resident(codes, outputs, width, launch.target):
+        if x.element_size() == 2 and not has_groups(weight) and suits_resident(codes, outputs, width, launch.target):
             out = (
                 x.new_empty((len(x), width)) if residual is None else residual if residual_is_dead else residual.clone()
             )
             resident(launch, out, codes, weight, bias, activation, x_scales, add=residual is not None)
         else:
-            out, tiling = x.new_empty((len(x), width)), fp8_tiling(len(x), outputs, inputs, launch.target)
+            out = x.new_empty((len(x), width))
+            tiling = fp8_tiling(len(x), outputs, inputs, launch.target).within(launch.target, 1)
             matmul(launch, tiling, out, codes, weight, bias, activation, residual, x_scales=x_scales)
     else:
         x = x if norm_eps is None else rms_norm(launch, x, norm_weight, norm_eps)
@@ -64,7 +65,7 @@ def _unrounded(
     width: int,
 ) -> Tensor:
     """Several tokens, in their own dtype."""
-    tiling, sizes, target = None, (len(x), *weight.shape), launch.target
+    tiling, sizes, target = None, (len(x), len(weight), x.shape[1]), launch.target
     if isinstance(weight, QuantisedMatrix) and not (tiling := unpacking_tiling(*sizes, target)):
         weight = dequantise(launch, weight, x.dtype)
     tiling = tiling or dense_tiling(*sizes, bool(activation), target)

@@ -16,7 +16,16 @@ from autodeploy.custom_ops.triton.common import (
     wait_for_inputs,
 )
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, cdiv, power_of_2
-from autodeploy.custom_ops.triton.packed import Matrix, load_groups, operands, scaled, unpack
+from autodeploy.custom_ops.triton.packed import (
+    FP8_BLOCK,
+    Matrix,
+    by_thread,
+    has_groups,
+    load_groups,
+    operands,
+    scaled,
+    unpack,
+)
 from autodeploy.custom_ops.triton.tiling import Tiling
 
 
@@ -44,25 +53,28 @@ def _unpacking_sums(
 ) -> tl.tensor:
     """(rows, tokens). The weight is the left operand, which alone can go from registers into Hopper's products."""
     RUN: tl.constexpr = min(Q.span, BK)
-    k, byte = tl.arange(0, BK)[None, :], tl.arange(0, BK // Q.per_byte)[None, :]
-    codes += row[:, None] * (K // Q.per_byte) + first // Q.per_byte + byte
+    IN_FP8: tl.constexpr = inputs.dtype.element_ty.primitive_bitwidth == 8
+    AFTER: tl.constexpr = Q.groups > 1 and RUN == BK and (IN_FP8 or inputs.shape[0] < BK)  # scale sums, not weights
+    k, word = tl.arange(0, BK)[None, :], tl.arange(0, BK // Q.per_word)[None, :]
+    codes += row[:, None] * (K // Q.per_word) + first // Q.per_word + word
     sums = tl.zeros((row.shape[0], inputs.shape[0]), tl.float32)
     scale, zero = load_groups(scales, zeros, row, first, BK, RUN, Q)
     for start in range(first, end, BK):
         if Q.groups > 1:  # a turn ahead, since Triton does not pipeline loads this narrow
             next_scale, next_zero = load_groups(scales, zeros, row, start + BK, BK, RUN, Q)
         a = tl.load(inputs, live if EVEN_K else live & (k < K - start), 0.0)
-        b = unpack(tl.load(codes) if EVEN_K else tl.load(codes, byte * Q.per_byte < K - start, 0.0), zero, a.dtype, Q)
-        if Q.groups == 1:
-            sums = tl.dot(b, tl.trans(a), sums, input_precision="ieee")
+        b = unpack(tl.load(codes) if EVEN_K else tl.load(codes, word * Q.per_word < K - start, 0.0), zero, a.dtype, Q)
+        if Q.groups > 1 and not AFTER:
+            b = scaled(b, scale, Q)
+        a, b = tl.trans(by_thread(a, Q)), by_thread(b, Q)
+        if AFTER:
+            sums += tl.dot(b, a, input_precision="ieee") * scale
         else:
-            if RUN == BK and inputs.shape[0] < BK:
-                sums += tl.dot(b, tl.trans(a), input_precision="ieee") * scale
-            else:
-                sums = tl.dot(scaled(b, scale), tl.trans(a), sums, input_precision="ieee")
+            sums = tl.dot(b, a, sums, input_precision="ieee")
+        if Q.groups > 1:
             scale, zero = next_scale, next_zero
         inputs += BK
-        codes += BK // Q.per_byte
+        codes += BK // Q.per_word
     return sums * scale if Q.groups == 1 else sums
 
 
@@ -113,7 +125,7 @@ def _matmul(
     span = tl.cdiv(K, BK * SPLITS) * BK
     first = tl.program_id(1) * span
     if PDL and PREFETCH > 0:
-        prefetch(weight + row[:, None] * (K // Q.per_byte), first // Q.per_byte, K // Q.per_byte, PREFETCH)
+        prefetch(weight + row[:, None] * (K // Q.per_word), first // Q.per_word, K // Q.per_word, PREFETCH)
     wait_for_inputs(PDL)
 
     if pairs is None:
@@ -136,7 +148,7 @@ def _matmul(
 
     k = first + tl.arange(0, BK)
     inputs, weights = x + (m // CHOICES)[:, None] * K + k[None, :], weight + row[None, :] * K + k[:, None]
-    if scales is not None and x_scales is None:
+    if scales is not None and (x_scales is None or Q.groups > 1):
         end = tl.minimum(first + span, K)
         sums = tl.trans(
             _unpacking_sums(inputs, live[:, None], weight, scales, zeros, row, first, end, K, BK, EVEN_K, Q)
@@ -156,7 +168,9 @@ def _matmul(
         if SWAP:
             sums = tl.trans(sums)
     if x_scales is not None:
-        sums *= tl.load(x_scales + m // CHOICES, live, 0.0)[:, None] * tl.load(scales + row).to(tl.float32)[None, :]
+        sums *= tl.load(x_scales + m // CHOICES, live, 0.0)[:, None]
+        if Q.groups == 1:
+            sums *= tl.load(scales + row).to(tl.float32)[None, :]
 
     if SPLITS > 1:
         cells = partials + tile * (SPLITS * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
@@ -194,10 +208,12 @@ def matmul(
 ) -> None:
     """Contiguous matrices: each line of `out` from its line of `x`, and with `groups`, from its expert's weight.
 
-    With `x_scales`, both operands are FP8 with a scale for each row.
+    With `x_scales`, `x` is FP8 too, with those scales for its rows.
     """
     (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
     experts = len(weight) if groups else 0
+    if x_scales is not None and has_groups(weight):
+        tiling = tiling._replace(rows=min(max(tiling.rows, 64), 128), depth=min(tiling.depth, FP8_BLOCK))
     tiles = (min(lines, lines // tiling.tokens + experts) if groups else cdiv(lines, tiling.tokens)) * cdiv(
         outputs, tiling.rows
     )

@@ -14,6 +14,8 @@ from autodeploy.custom_ops.triton.fp8 import for_kernel, widen
 from autodeploy.custom_ops.triton.launcher import Launcher, Target, cdiv
 
 Matrix = Tensor | QuantisedMatrix
+FP8_BLOCK = 128
+"""The depth of a tile when FP8 tokens meet a weight whose scale changes along the row."""
 _MAX_ROUNDED_ROW = 65536  # one program holds a token while it finds its scale
 
 
@@ -22,8 +24,8 @@ class Form(NamedTuple):
 
     kind: str = ""
     """Empty for a plain tensor."""
-    per_byte: int = 1
-    """Columns in each element of the codes."""
+    per_word: int = 1
+    """Columns in each element of the codes. Four-bit codes come as 32-bit words."""
     groups: int = 1
     """Scales in a row."""
     group: int = 2**30
@@ -35,17 +37,23 @@ def operands(weight: Matrix, target: Target) -> tuple[tuple[Tensor, Tensor | Non
     """The codes, scales and zeros, and their form."""
     if isinstance(weight, Tensor):
         return (weight, None, None), Form()
-    form = Form(weight.kind, 1 if weight.kind == "fp8" else 2)
+    form = Form(weight.kind, 1 if weight.kind == "fp8" else 8)
     if (groups := weight.scales.shape[-1]) > 1:
         form = form._replace(groups=groups, group=weight.group, span=math.gcd(weight.group, form.span))
-    assert form.span >= 8 and (form.per_byte == 1 or weight.shape[-1] % 8 == 0), "a word holds eight columns"
-    return (for_kernel(weight.codes, target), weight.scales, weight.zeros), form
+    assert form.span >= 8 and (form.per_word == 1 or weight.shape[-1] % 8 == 0), "a word holds eight columns"
+    codes = for_kernel(weight.codes, target) if weight.kind == "fp8" else weight.codes.view(torch.int32)
+    return (codes, weight.scales, weight.zeros), form
 
 
 def multiplies_in_fp8(weight: Matrix, target: Target) -> bool:
     """Whether to round the tokens too, for tensor cores that are then twice as fast."""
-    by_row = isinstance(weight, QuantisedMatrix) and weight.rounds_inputs and weight.scales.shape[-1] == 1
-    return by_row and target.has_fp8 and weight.shape[-1] <= _MAX_ROUNDED_ROW
+    if not (isinstance(weight, QuantisedMatrix) and weight.kind == "fp8" and weight.rounds_inputs and target.has_fp8):
+        return False
+    return (not has_groups(weight) or weight.group % FP8_BLOCK == 0) and weight.shape[-1] <= _MAX_ROUNDED_ROW
+
+
+def has_groups(weight: Matrix) -> bool:
+    return isinstance(weight, QuantisedMatrix) and weight.scales.shape[-1] > 1
 
 
 @triton.jit
@@ -75,34 +83,55 @@ def _by_run(values: tl.tensor, width: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def unpack(codes: tl.tensor, zero: tl.tensor, dtype: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
-    """A (rows, bytes) tile's values before scaling. Every `dtype` holds them exactly."""
-    if Q.kind == "fp8":
-        values = widen(codes)
+def _pair(words: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    """Codes `INDEX` and `INDEX + 4` lie in the two halves of a word, where a few bit operations make floats of both."""
+    both = words >> (4 * INDEX)
+    if Q.kind == "mxfp4":
+        both = (both & 0x00070007) << (6 if dtype == tl.bfloat16 else 9) | (both & 0x00080008) << 12
     else:
-        # A byte's two codes go to the halves of a word, where a few bit operations make floats of both.
-        both = codes.to(tl.uint32) * 0x1001
-        narrow: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 and Q.kind == "int4" else tl.float16
+        both = both & 0x000F000F | (0x43004300 if dtype == tl.bfloat16 else 0x64006400)
+    return tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def unpack(codes: tl.tensor, zero: tl.tensor, dtype: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    """A tile's values before scaling. Every `dtype` holds them exactly."""
+    if Q.kind == "fp8":
+        values = codes if codes.dtype == dtype else widen(codes).to(tl.float32)
+    else:
+        half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+        even = tl.join(_pair(codes, 0, half, Q), _pair(codes, 2, half, Q))
+        odd = tl.join(_pair(codes, 1, half, Q), _pair(codes, 3, half, Q))
+        values = tl.reshape(tl.join(even, odd), (codes.shape[0], 8 * codes.shape[1]))
         if Q.kind == "mxfp4":
-            both = (both & 0x00070007) << 9 | (both & 0x00080008) << 12
+            values *= 2.0**126 if half == tl.bfloat16 else 2.0**14
         else:
-            both = both & 0x000F000F | (0x43004300 if narrow == tl.bfloat16 else 0x64006400)
-        values = tl.interleave(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(narrow, bitcast=True)
-        if Q.kind == "mxfp4":
-            values *= 2.0**14
-        else:
-            values -= _by_run((zero + (128 if narrow == tl.bfloat16 else 1024)).to(narrow), values.shape[1])
+            values -= _by_run((zero + (128 if half == tl.bfloat16 else 1024)).to(half), values.shape[1])
     return values.to(dtype)
 
 
 @triton.jit
-def scaled(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return (values.to(tl.float32) * _by_run(scale, values.shape[1])).to(values.dtype)
+def by_thread(tile: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+    """Columns reordered so that the values which a thread gives the tensor cores are neighbours in the weight.
+
+    It then reads 16 bytes at once, not one. A product is the same if both of its operands are reordered.
+    """
+    rows: tl.constexpr = tile.shape[0]
+    depth: tl.constexpr = tile.shape[1]
+    if Q.per_word == 8:
+        tile = tl.permute(tl.reshape(tile, (rows, 4, depth // 32, 2, 4)), (0, 2, 4, 1, 3))
+    return tl.reshape(tile, (rows, depth))
+
+
+@triton.jit
+def scaled(values: tl.tensor, scale: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+    exact: tl.constexpr = values.dtype if Q.kind == "mxfp4" and values.dtype == tl.bfloat16 else tl.float32
+    return (values.to(exact) * _by_run(scale.to(exact), values.shape[1])).to(values.dtype)
 
 
 @triton.jit
 def strip_sums(tile: tl.tensor, x: tl.tensor, scale: tl.tensor, zero: tl.tensor, Q: tl.constexpr) -> tl.tensor:
-    """One token's products with a strip, summed within each of `scale`'s runs. Four-bit codes come as 32-bit words."""
+    """One token's products with a strip, summed within each of `scale`'s runs."""
     BN: tl.constexpr = scale.shape[0]
     RUNS: tl.constexpr = scale.shape[1]
     BK: tl.constexpr = x.shape[0]
@@ -146,11 +175,11 @@ def _dequantise(
     PDL: tl.constexpr,
 ) -> None:
     rows, start = tl.minimum(tl.program_id(0) * BN + tl.arange(0, BN), N - 1).to(tl.int64), tl.program_id(1) * BK
-    byte, k = start // Q.per_byte + tl.arange(0, BK // Q.per_byte)[None, :], start + tl.arange(0, BK)[None, :]
-    tile = tl.load(codes + rows[:, None] * (K // Q.per_byte) + byte, byte < K // Q.per_byte, 0.0)
+    word, k = start // Q.per_word + tl.arange(0, BK // Q.per_word)[None, :], start + tl.arange(0, BK)[None, :]
+    tile = tl.load(codes + rows[:, None] * (K // Q.per_word) + word, word < K // Q.per_word, 0.0)
     scale, zero = load_groups(scales, zeros, rows, start, BK, min(Q.span, BK), Q)
     wait_for_inputs(PDL)
-    tl.store(out + rows[:, None] * K + k, scaled(unpack(tile, zero, out.dtype.element_ty, Q), scale), k < K)
+    tl.store(out + rows[:, None] * K + k, scaled(unpack(tile, zero, out.dtype.element_ty, Q), scale, Q), k < K)
 
 
 def dequantise(launch: Launcher, weight: QuantisedMatrix, dtype: torch.dtype) -> Tensor:

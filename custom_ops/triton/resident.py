@@ -87,7 +87,8 @@ def suits_resident(x: Tensor, outputs: int, width: int, target: Target) -> bool:
     able = target.capability == 90 and target.shared_memory >= _SHARED_MEMORY and x.element_size() <= 2
     aligned = x.shape[1] * x.element_size() % 16 == 0 and width % 8 == 0 and x.storage_offset() % 8 == 0
     tiles = power_of_2(len(x)) // _TILE * cdiv(outputs, 2 * _TILE)
-    return bool(able and aligned and len(x) > _TILE and tiles >= 0.9 * target.multiprocessors)
+    least_tokens, least_share = (_TILE // 2, 0.5) if x.element_size() == 1 else (_TILE, 0.9)
+    return bool(able and aligned and len(x) > least_tokens and tiles >= least_share * target.multiprocessors)
 
 
 def resident(
@@ -100,7 +101,7 @@ def resident(
     x_scales: Tensor | None = None,
     add: bool = False,
 ) -> None:
-    """Write the product to `out`, or `add` it there. With `x_scales`, both operands are FP8 with a scale for each row."""
+    """Write the product to `out`, or `add` it there. With `x_scales`, both operands are FP8, scaled by row."""
     (tokens, width), (outputs, inputs), depth = out.shape, weight.shape, _DEPTH_BYTES // x.element_size()
     codes, scales = (weight.codes, weight.scales) if isinstance(weight, QuantisedMatrix) else (weight, None)
     parts = outputs // width

@@ -57,21 +57,27 @@ def dense_tiling(tokens: int, outputs: int, inputs: int, activated: bool, target
 
 
 def fp8_tiling(tokens: int, outputs: int, inputs: int, target: Target) -> Tiling:
-    """For FP8 tokens and weights."""
-    tokens = min(max(power_of_2(tokens), 16), 128)
-    if tokens == 128:
-        return Tiling(128, 128, 128, 8, 4, 1, 8).within(target, 1)
-    splits = _splits(cdiv(outputs, 64), outputs, inputs, target.multiprocessors)
-    return Tiling(tokens, 64, 256, 4, 4, splits, 8, swap=True).within(target, 1)
+    """For FP8 tokens and weights: the smallest tiles that make one wave."""
+    tokens, units = max(power_of_2(tokens), 16), target.multiprocessors
+    if tokens > 64:
+        for tiling in (Tiling(64, 64, 256, 4, 6, 1, 8), Tiling(64, 128, 256, 4, 4, 1, 8)):
+            if tokens // 64 * cdiv(outputs, tiling.rows) <= units:
+                return tiling
+        return Tiling(128, 128, 128, 8, 6, 1, 8)
+    if outputs > 64 * units:
+        return Tiling(tokens, 64, 256, 4, 3 if tokens == 64 else 4, 1, 8, swap=True)
+    if outputs > 32 * units or (tokens == 16 and inputs <= 4 * outputs and outputs > 16 * units):
+        return Tiling(tokens, 64, 256, 4, 4 if tokens == 64 else 7, 1, 8, swap=True)
+    return Tiling(64, 32, 256, 4, 6, 2 if outputs <= 16 * units and inputs >= 4096 else 1, 8)
 
 
 def unpacking_tiling(tokens: int, outputs: int, inputs: int, target: Target) -> Tiling | None:
     """For a quantised weight that each program unpacks for itself. None where it is faster to do that once."""
-    if tokens > 512:
+    if tokens > 128:
         return None
-    tokens = min(max(power_of_2(tokens), 16), 128)
+    tokens = max(power_of_2(tokens), 16)
     splits = _splits(cdiv(outputs, 64), 0, inputs, 2 * target.multiprocessors)
-    return Tiling(tokens, 64, 128, 4, 4, splits, 4)
+    return Tiling(tokens, 64, 64 if tokens == 128 else 128, 4, 4, splits, 4)
 
 
 def _splits(tiles: int, outputs: int, inputs: int, multiprocessors: int) -> int:

@@ -97,7 +97,9 @@ def test_heads_too_large_for_the_gpu_are_refused_with_the_reason():
 
 
 @pytest.mark.parametrize("step", ["split", "mixed"])
-@pytest.mark.parametrize("size", [24, pytest.param(128, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "size", [24, 32, *(pytest.param(size, marks=pytest.mark.gpu) for size in (16, 64, 96, 128, 256))]
+)
 def test_an_fp8_cache(step, size):
     q, k, v, *caches, step, group, scale, _ = paged_case(STEPS[step], DTYPES[-1], 2, 1, size, page_size=16, padding=1)
     v[0, 0, 0, 0] = 1000  # saturates

@@ -70,8 +70,9 @@ def exact_in_fp8(tokens, inputs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2, 24, 64, 100, 300, 1100, 2100])
 @pytest.mark.parametrize(("outputs", "inputs"), [(9232, 4112), (4104, 8192)])
-def test_products_in_fp8(tokens, outputs, inputs):
-    weight = dataclasses.replace(random_matrix("fp8", outputs, inputs, device=DEVICE), rounds_inputs=True)
+@pytest.mark.parametrize("form", ["fp8", "fp8_blocks"])
+def test_products_in_fp8(form, tokens, outputs, inputs):
+    weight = dataclasses.replace(random_matrix(form, outputs, inputs, device=DEVICE), rounds_inputs=True)
     if not multiplies_in_fp8(weight, TARGETS[0]):
         pytest.skip("this GPU has no FP8 products")
     x, bias = exact_in_fp8(tokens, inputs), randn(outputs, dtype=HALF)
@@ -85,6 +86,7 @@ def test_products_in_fp8(tokens, outputs, inputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 9, 100, 2000])
-def test_experts_in_fp8(tokens):
-    weight = dataclasses.replace(random_matrix("fp8", 16, 520, 1040, device=DEVICE), rounds_inputs=True)
+@pytest.mark.parametrize("form", ["fp8", "fp8_blocks"])
+def test_experts_in_fp8(form, tokens):
+    weight = dataclasses.replace(random_matrix(form, 16, 520, 1040, device=DEVICE), rounds_inputs=True)
     check_kernel(ops.expert_linear, exact_in_fp8(tokens, 1040), ops.route(randn(tokens, 16), 4, True)[0], weight)

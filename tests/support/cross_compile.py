@@ -97,6 +97,9 @@ def quantised_calls(thorough):
     for tokens in (8, 64, 256, 1024) if thorough else (64, 256):
         yield ops.fused_linear, (empty(tokens, 1024), weight, None, "silu gated", None, empty(1024), 1e-6)
     yield ops.fused_linear, (empty(1024, 1024), weight, empty(4096), None, empty(1024, 4096))
+    weight = dataclasses.replace(random_matrix("fp8_blocks", 4096, 1024), rounds_inputs=True)
+    for tokens in (8, 1024):
+        yield ops.fused_linear, (empty(tokens, 1024), weight)
     stacks = [
         dataclasses.replace(random_matrix("fp8", 8, 256, 256), rounds_inputs=True),
         random_matrix("mxfp4", 8, 256, 256),

@@ -7,6 +7,8 @@
 
     rates     output tokens/s through `LLM.generate`, beside vLLM, the card's limit and the target
     others    the same for three shapes that have no figure from vLLM
+    fp8       the same with FP8 weights, activations and cache (llama-3.1-8b)
+    int4      the same with 4-bit weights in groups of 128 (llama-3.1-8b)
     long      a 32,000-token prompt, and shorter ones, with each attn_backend that is installed (llama-3.1-8b)
     designs   decode steps of a recurrent hybrid and of latent attention, beside the bandwidth limit
     startup   process start to first token, cold and warm, on a checkpoint that it writes (llama-3.1-8b: 16 GB)
@@ -48,6 +50,8 @@ class Section(NamedTuple):
 SECTIONS = {
     "rates": Section(rates.measure, rates.COLUMNS, TUNED),
     "others": Section(rates.measure, rates.COLUMNS, OTHERS),
+    "fp8": Section(rates.measure_fp8, rates.COLUMNS, ("llama-3.1-8b",)),
+    "int4": Section(rates.measure_four_bits, rates.COLUMNS, ("llama-3.1-8b",)),
     "long": Section(rates.measure_long_prompt, rates.LONG_COLUMNS, ("llama-3.1-8b",)),
     "designs": Section(designs.measure, designs.COLUMNS, DESIGNS),
     "startup": Section(starts.measure, starts.COLUMNS, ("llama-3.1-8b",)),

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from autodeploy.bench.limits import H100, limit_tok_s, model_sizes
-from autodeploy.bench.reference import WORKLOADS, Shape, targets
+from autodeploy.bench.reference import WORKLOADS, Shape, Target, targets
 from autodeploy.bench.reproduce.job import Job, print_row, rate_tok_s
 
 COLUMNS = ("Model", "Workload", "autodeploy", "vLLM", "Ratio", "H100 limit", "Of limit", "Target", "Met")
@@ -21,6 +21,7 @@ LONG_COLUMNS = (
     "`long-prompt`",
     "`batch-64`",
 )
+_QUANTISED_WORKLOADS = ["short", "batch-1", "batch-8", "batch-64"]
 _WARM_UP = Shape(64, (128, 128), (32, 32))
 _VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
     "greedy": ({}, "-"),
@@ -30,21 +31,40 @@ _VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
 
 
 def measure(job: Job) -> None:
-    known = {workload: target for (model, workload), target in targets().items() if model == job.name}
-    names = job.workloads or list(known) or [name for name in WORKLOADS if name != "prompt-32k"]
+    known = _targets(job, "bf16")
+    _measure(job, job.workloads or list(known) or [name for name in WORKLOADS if name != "prompt-32k"], known)
+
+
+def measure_fp8(job: Job) -> None:
+    options = {"quantization": "fp8", "kv_cache_config": {"dtype": "fp8"}}
+    _measure(job, job.workloads or _QUANTISED_WORKLOADS, _targets(job, "fp8"), width=1, **options)
+
+
+def measure_four_bits(job: Job) -> None:
+    options = {"model_kwargs": {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}}
+    _measure(job, job.workloads or _QUANTISED_WORKLOADS, {}, width=None, **options)
+
+
+def _targets(job: Job, precision: str) -> dict[str, Target]:
+    return {workload: target for (model, workload), target in targets(precision).items() if model == job.name}
+
+
+def _measure(job: Job, names: list[str], known: dict[str, Target], width: int | None = 2, **options: Any) -> None:
+    """`width` is the bytes in a weight and in a cache entry. Without it there is no limit to compare with."""
     runs = {
         name: [job.requests(WORKLOADS[name], f"{name}/{seed}") for seed in range(3 if "batch" in name else 1)]
         for name in dict.fromkeys(names)
     }
     longest = max(sum(request.lengths) for one in runs.values() for request in one[0])
     sizes = model_sizes(job.model.config)
-    with job.start(max_seq_len=max(longest, job.method["max_seq_len"])) as llm:
+    with job.start(max_seq_len=max(longest, job.method["max_seq_len"]), **options) as llm:
         rate_tok_s(llm, job.requests(_WARM_UP, "warm-up"))
         for name, repeats in runs.items():
             before = llm.stats()
             rates = [rate_tok_s(llm, requests) for requests in repeats]
             ours, target = statistics.median(rates), known.get(name)
-            limit = target.limit if target else sizes and limit_tok_s(sizes, [one.lengths for one in repeats[0]], H100)
+            lengths = [one.lengths for one in repeats[0]]
+            limit = target.limit if target else width and sizes and limit_tok_s(sizes, lengths, H100, width)
             peer = (f"{target.vllm:,}", f"{ours / target.vllm:.2f}x") if target else ("-", "-")
             ceiling = (f"{limit:,.0f}", f"{ours / limit:.0%}") if limit else ("-", "-")
             goal = (f"{target.target:,}", "yes" if ours >= target.target else "no") if target else ("-", "-")
