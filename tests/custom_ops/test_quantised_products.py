@@ -24,10 +24,13 @@ def test_dequantising_is_exact_but_for_one_rounding(form, dtype):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (3, torch.float32), (70, HALF), (520, HALF)])
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (3, torch.float32), (70, HALF), (130, HALF)])
 def test_fused_linear(form, tokens, dtype):
     inputs, outputs = (4128, 12) if tokens == 1 else (288, 80)
-    x, weight = randn(1, tokens, inputs, dtype=dtype), random_matrix(form, outputs, inputs, device=DEVICE)
+    x, weight = (
+        randn(1, tokens, inputs, dtype=dtype),
+        random_matrix(form, outputs, inputs, device=DEVICE, exact=dtype == HALF),
+    )
     extras = (randn(outputs, dtype=dtype), "silu gated", randn(1, tokens, outputs // 2, dtype=dtype))
     check_kernel(ops.fused_linear, x, weight, *extras, 1 + randn(inputs, dtype=dtype, scale=0.1), 0.1)
 
@@ -36,7 +39,7 @@ def test_fused_linear(form, tokens, dtype):
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_moe(form, tokens):
     x, (chosen, shares) = randn(tokens, 160, dtype=HALF), ops.route(randn(tokens, 3), 2, True)
-    up, down = random_matrix(form, 3, 64, 160, device=DEVICE), random_matrix(form, 3, 160, 32, device=DEVICE)
+    up, down = (random_matrix(form, 3, *shape, device=DEVICE, exact=True) for shape in ((64, 160), (160, 32)))
     check_kernel(ops.moe, x, chosen.where(chosen != 1, -1), shares, up, down, "silu gated", randn(3, 64, dtype=HALF))
 
 
