@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.quantised import FP8
 from autodeploy.custom_ops.triton import KERNELS, Launcher, unsupported
 from support.kernels import A10, DEVICE, DTYPES, TARGETS, assert_close, paged_case, randn, widened
 
@@ -71,3 +72,13 @@ def test_real_sizes(heads, size, extra_size):
 def test_chosen_keys_at_real_sizes():
     for sequences in ([(9000, 1)], [(5000, 1), (10, 1), (2000, 150)]):
         check_sparse(sequences, torch.bfloat16, 2048, 64, 128, extra_size=64)
+
+
+@pytest.mark.parametrize("sizes", [(3, 24, 8), pytest.param((16, 512, 64), marks=pytest.mark.gpu)])
+def test_an_fp8_cache(sizes):
+    args = latent_case([(40, 1), (9, 7)], DTYPES[-1], *sizes)
+    operands, caches, rest = args[:4], args[4:6], args[6:]
+    expected = ops.latent_attention(*widened(operands), *(cache.to(FP8) for cache in caches), *rest)
+    for target in TARGETS:
+        got = KERNELS[ops.latent_attention](Launcher(target, DEVICE), *operands, *(x.to(FP8) for x in caches), *rest)
+        assert_close(got, expected, DTYPES[-1])
