@@ -2,6 +2,7 @@
 
 from autodeploy.custom_ops.activation import Activation, activate
 from autodeploy.custom_ops.attention import attention, head_major_attention, rope
+from autodeploy.custom_ops.cross import cross_attention, encoder_attention, paged_cross_attention
 from autodeploy.custom_ops.latent import latent_attention
 from autodeploy.custom_ops.lengths import cached_lengths, sequence_lengths
 from autodeploy.custom_ops.linear import fused_linear
@@ -28,12 +29,15 @@ __all__ = [
     "cached_lengths",
     "cached_recurrence",
     "causal_conv",
+    "cross_attention",
+    "encoder_attention",
     "expert_linear",
     "fused_linear",
     "head_major_attention",
     "latent_attention",
     "moe",
     "paged_attention",
+    "paged_cross_attention",
     "paged_select_keys",
     "recurrence",
     "rms_norm",

@@ -7,7 +7,19 @@ import torch
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.step import STATE_LINE
-from autodeploy.custom_ops.triton import attention, conv, latent, linear, moe, recurrence, rowwise, sampling, sparse
+from autodeploy.custom_ops.triton import (
+    attention,
+    conv,
+    cross,
+    encoder,
+    latent,
+    linear,
+    moe,
+    recurrence,
+    rowwise,
+    sampling,
+    sparse,
+)
 from autodeploy.custom_ops.triton.launcher import Launcher, Target
 
 __all__ = ["KERNELS", "Launcher", "Target", "unsupported"]
@@ -17,11 +29,13 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     ops.add_rms_norm: rowwise.add_rms_norm,
     ops.cached_conv: conv.cached_conv,
     ops.cached_recurrence: recurrence.cached_recurrence,
+    ops.encoder_attention: encoder.encoder_attention,
     ops.expert_linear: moe.expert_linear,
     ops.fused_linear: linear.fused_linear,
     ops.latent_attention: latent.latent_attention,
     ops.moe: moe.moe,
     ops.paged_attention: attention.paged_attention,
+    ops.paged_cross_attention: cross.paged_cross_attention,
     ops.paged_select_keys: sparse.paged_select_keys,
     ops.rms_norm: rowwise.rms_norm,
     ops.route: moe.route,
@@ -40,8 +54,10 @@ def unsupported(op: Any, args: dict[str, Any], target: Target) -> str | None:
         return f"the kernels need an Ampere GPU or later, and this one has compute capability {target.capability / 10}"
     if first.dtype not in _DTYPES:
         return f"there is no kernel for {first.dtype}"
-    if op is ops.paged_attention:
+    if op in (ops.paged_attention, ops.encoder_attention):
         return attention.unsupported(args["q"], args["k"], args["v"], target)
+    if op is ops.paged_cross_attention:  # a cache has no spec
+        return attention.unsupported(first, first, first, target)
     if op is ops.latent_attention:
         return latent.unsupported(args["q"], args["q_extra"], target)
     if op is ops.paged_select_keys and (first.shape[2] > sparse.MAX_HEADS or first.shape[3] > sparse.MAX_SIZE):

@@ -15,7 +15,7 @@ from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target
 from autodeploy.custom_ops.triton.pieces import MAX_CUT_SEQUENCES, Cut, cut_contexts
 from autodeploy.custom_ops.triton.prefill import append, prefill
 
-_SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
+SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
 
 
 class Delegate(NamedTuple):
@@ -72,13 +72,13 @@ def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | No
     return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
 
 
-def _layout(q: Any, k: Any, v: Any, *fixed: Any) -> Layout:
+def layout_of(q: Any, k: Any, v: Any, *fixed: Any) -> Layout:
     (heads, key_size), kv_heads, value_size = q.shape[2:], k.shape[2], v.shape[3]
     return Layout(kv_heads, heads // kv_heads, key_size, value_size, _block(key_size), _block(value_size), *fixed)
 
 
 def unsupported(q: Any, k: Any, v: Any, target: Target) -> str | None:
-    layout = _layout(q, k, v, *[0] * 9)
+    layout = layout_of(q, k, v, *[0] * 9)
     if layout.kv_heads > (most := NUM_COUNTERS // MAX_CUT_SEQUENCES.value):
         return f"there can be at most {most} KV heads, not {layout.kv_heads}"
     if decode_blocks(layout, q.dtype.itemsize, target) and prefill_blocks(layout, q.dtype.itemsize, target):
@@ -115,7 +115,7 @@ def paged_attention(
     paging = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0))
     rotation = (0 if cos_table is None else cos_table.shape[1], interleaved)
     biases, extent = (None, 0) if distance_bias is None else (distance_bias.contiguous(), distance_bias.shape[3])
-    layout = _layout(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0, bool(chunk), extent)
+    layout = layout_of(q, k, v, *paging, *rotation, norm_eps, scale, window or 0, softcap or 0.0, bool(chunk), extent)
     out, tokens, target = q.new_empty((*q.shape[:3], layout.value_size)), q.shape[1], launch.target
     queries, all_delegated = q.new_empty(q.shape[1:]) if delegate else None, bool(delegate and delegate.takes_singles)
     q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
@@ -135,9 +135,9 @@ def paged_attention(
         blocks = prefill_blocks(layout, q.element_size(), target)
         assert blocks is not None
         parts = cdiv(min(tokens, TILE_TOKENS) * layout.group, blocks.queries)
-        grid = (layout.kv_heads * parts, min(len(tiles), tokens // TILE_TOKENS + _SPARE_TILES))
+        grid = (layout.kv_heads * parts, min(len(tiles), tokens // TILE_TOKENS + SPARE_TILES))
         rest: tuple[Any, ...] = (tiles, sinks, slopes, biases, cos_table, sin_table, q_norm, q.stride(0), width)
-        launch(prefill, grid, q, *shared, *rest, L=layout, **_options(blocks))
+        launch(prefill, grid, q, *shared, *rest, L=layout, **options_of(blocks))
 
     blocks = decode_blocks(layout, q.element_size(), target, k_cache.element_size() == 1)
     assert blocks is not None
@@ -149,9 +149,9 @@ def paged_attention(
     programs, members = len(plans[cut]) * layout.kv_heads, power_of_2(layout.group)
     partials = q.new_empty(programs * members * (layout.value_block + 4), dtype=torch.float32)
     rest = (sinks, slopes, biases, *inputs, partials, launch.counters, plans[cut], int(is_new))
-    launch(decode, (programs,), q, k, v, *shared[:4], *rest, L=layout, BG=members, **_options(blocks))
+    launch(decode, (programs,), q, k, v, *shared[:4], *rest, L=layout, BG=members, **options_of(blocks))
     return out
 
 
-def _options(blocks: Blocks) -> dict[str, int]:
+def options_of(blocks: Blocks) -> dict[str, int]:
     return {"BQ": blocks.queries, "BT": blocks.keys, "num_warps": blocks.warps, "num_stages": blocks.stages}

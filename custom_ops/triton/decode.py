@@ -103,7 +103,30 @@ def decode(
         BT,
         True,
     )
+    conclude(top, total, result, out, sinks, partials, counters, token, head, piece, split, splits, L, BQ, BG)
 
+
+@triton.jit
+def conclude(
+    top: tl.tensor,
+    total: tl.tensor,
+    result: tl.tensor,
+    out: tl.tensor,
+    sinks: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    piece: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    L: tl.constexpr,
+    BQ: tl.constexpr,
+    BG: tl.constexpr,
+) -> None:
+    """Write a token's result, if this is its only piece or the last to finish."""
+    member, e = tl.arange(0, BQ), tl.arange(0, L.value_block)[None, :]
+    heads = head * L.group + tl.minimum(member, L.group - 1)
     out += token * (L.kv_heads * L.group * L.value_size)
     if splits == 1:
         result = finish(top, total, result, sinks, heads)

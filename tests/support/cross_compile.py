@@ -136,6 +136,11 @@ def calls(dtype, thorough):
     yield ops.route, (empty(4, 128), 8, True)
     yield ops.sample, (empty(4, 50257), torch.empty(4, 8, dtype=torch.float64), torch.empty(4, dtype=torch.int64))
     yield ops.paged_attention, attention_arguments(dtype, 32, 8, 128, 4, False)
+    for heads, kv_heads, size in ((20, 20, 64), (8, 4, 256)) if thorough else ((20, 20, 64),):
+        q, k, v, *cache, step, group, scale = attention_arguments(dtype, heads, kv_heads, size, 4, False)
+        window, softcap = (512, 30.0) if size == 256 else (None, None)
+        yield ops.paged_cross_attention, (q, *cache, step, group, scale, softcap)
+        yield ops.encoder_attention, (q, k, v, scale, window, softcap, torch.empty(heads, 183), step[0].view(-1, 4))
     if thorough:
         for sizes in ((8, 4, 256), (32, 8, 64), (32, 32, 80), (8, 1, 512)):
             yield ops.paged_attention, attention_arguments(dtype, *sizes, 4, True)
