@@ -12,6 +12,7 @@ from autodeploy.custom_ops.triton.attention import SPARE_TILES, decode_blocks, l
 from autodeploy.custom_ops.triton.common import wait_for_inputs
 from autodeploy.custom_ops.triton.decode import conclude
 from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads
+from autodeploy.custom_ops.triton.fp8 import for_kernel
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
 
 _PROGRAMS_PER_MULTIPROCESSOR = 32
@@ -121,7 +122,7 @@ def paged_cross_attention(
     layout = layout_of(q, k_cache.transpose(1, 2), v_cache, *paging, 0, False, 0.0, scale, 0, softcap or 0.0)
     tokens, itemsize = q.shape[1], q.element_size()
     out = (q.new_zeros if len(tiles) else q.new_empty)((*q.shape[:3], layout.value_size))
-    q, caches = as_rows(q.flatten(2)), (k_cache, v_cache)
+    q, caches = as_rows(q.flatten(2)), [for_kernel(cache, launch.target) for cache in (k_cache, v_cache)]
     shared = (q, out, *caches, page_table[group], rows, counts, q.stride(0), page_table.shape[2])
     if len(tiles):
         blocks = prefill_blocks(layout, itemsize, target)
