@@ -4,7 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autodeploy.audio.handle import TranscriptionHandle
+    from autodeploy.audio.transcript import Segment, Transcript
     from autodeploy.errors import (
+        AudioError,
         AutoDeployError,
         EngineError,
         ModelLoadError,
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AudioError",
     "AutoDeployError",
     "CompletionOutput",
     "CudaGraphConfig",
@@ -36,6 +40,9 @@ __all__ = [
     "RequestHandle",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
+    "Transcript",
+    "TranscriptionHandle",
     "UnsupportedModelError",
     "export",
 ]
@@ -46,9 +53,11 @@ _HOMES = {
     "SamplingParams": "runtime.params",
     "GuidedDecodingParams": "runtime.guided",
     "RequestHandle": "runtime.handle",
+    "TranscriptionHandle": "audio.handle",
     "export": "frontend.export",
     **dict.fromkeys(["CudaGraphConfig", "KvCacheConfig"], "options"),
-    **dict.fromkeys(["NotEnoughMemoryError", "OptionError"], "errors"),
+    **dict.fromkeys(["AudioError", "NotEnoughMemoryError", "OptionError"], "errors"),
+    **dict.fromkeys(["Segment", "Transcript"], "audio.transcript"),
     **dict.fromkeys(["CompletionOutput", "Logprob", "RequestOutput"], "runtime.outputs"),
     **dict.fromkeys(["AutoDeployError", "EngineError", "ModelLoadError", "UnsupportedModelError"], "errors"),
 }

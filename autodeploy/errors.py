@@ -1,7 +1,8 @@
 """The errors that users see. Each message names what failed and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class AutoDeployError(Exception):
@@ -10,6 +11,13 @@ class AutoDeployError(Exception):
 
 class OptionError(AutoDeployError, ValueError):
     """An option or a request is invalid."""
+
+
+class AudioError(OptionError):
+    """A recording cannot be read."""
+
+    results: Sequence[Any] = ()
+    """From a call with several recordings: each one's transcript, or its own error."""
 
 
 class ModelLoadError(AutoDeployError):

@@ -1,0 +1,126 @@
+"""Decodes and resamples with PyAV. FFmpeg reads the one file that it is handed, and can open nothing else."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import av
+import numpy as np
+
+from autodeploy.audio.sources import BLOCK_S, RATES_HZ, mono, too_long
+from autodeploy.errors import AudioError
+
+# Containers that hold their own audio. Playlists and scripts, such as hls, dash and concat, name other files.
+_CONTAINERS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,nistsphere,ogg,"
+    "rm,tta,voc,w64,wav,wv"
+)
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+_MAX_BAD_PACKETS = 8  # tags and cut ends make a few
+_LEAST_GAP_S, _MAX_GAP_S = 0.05, 600.0
+
+
+def decode(source: Any, rate: int, max_duration_s: float | None) -> Iterator[np.ndarray]:
+    """Of a path or a binary file. A path is never taken for a URL."""
+    try:
+        with ExitStack() as stack:
+            if isinstance(source, str | os.PathLike):
+                source = stack.enter_context(open(os.path.expanduser(source), "rb"))
+            file = _Seekable(source) if getattr(source, "seekable", bool)() else _Readable(source)
+            container: Any = stack.enter_context(av.open(file, "r", container_options=dict(_OPTIONS)))  # type: ignore[call-overload]
+            if not container.streams.audio:
+                raise AudioError("The file has no audio track.")
+            if max_duration_s and (container.duration or 0) > (max_duration_s + 1) * av.time_base:
+                raise too_long(max_duration_s)
+            yield from _converted(_frames(container), rate)
+    except av.FFmpegError:
+        raise AudioError("The file is not audio, or is damaged. WAV, FLAC, MP3, MP4, Ogg and WebM all work.") from None
+    except AudioError:
+        raise
+    except (OSError, ValueError) as error:
+        raise AudioError(f"The file cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def resample(blocks: Iterable[np.ndarray], given_rate: int, rate: int) -> Iterator[np.ndarray]:
+    def frame_of(block: np.ndarray) -> av.AudioFrame:
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block)[None], format="flt", layout="mono")
+        frame.sample_rate = given_rate
+        return frame
+
+    resampler = av.AudioResampler("flt", "mono", rate)
+    for frame in itertools.chain(map(frame_of, blocks), [None]):
+        yield from (one.to_ndarray()[0] for one in resampler.resample(frame))
+
+
+class _Readable:
+    """Without the file's name, which FFmpeg would take as a hint, and without `close`."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.read = file, file.read
+
+
+class _Seekable(_Readable):
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):  # a damaged header can point anywhere
+            return -1
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+
+def _frames(container: Any) -> Iterator[av.AudioFrame]:
+    stream, bad, good = container.streams.best("audio") or container.streams.audio[0], 0, 0
+    if stream.codec_context is None:
+        raise AudioError("The file's audio has a codec that FFmpeg cannot decode.")
+    stream.codec_context.thread_count = 1
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            if (bad := bad + 1) > _MAX_BAD_PACKETS:
+                raise
+            continue
+        good += len(frames)
+        yield from frames
+    if bad > good:
+        raise AudioError("The file's audio is damaged.")
+
+
+def _converted(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
+    """Files that were joined end to end change their form on the way. Their times are wrong from then on."""
+    runs = itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name))
+    for index, ((given_rate, *_), run) in enumerate(runs):
+        if not RATES_HZ[0] <= given_rate <= RATES_HZ[1]:
+            raise AudioError(f"The audio is at {given_rate:,} Hz. Rates from {RATES_HZ[0]:,} to {RATES_HZ[1]:,} work.")
+        blocks = _mixed(_continuous(run, is_timed=not index), BLOCK_S * min(given_rate, 48_000))
+        yield from blocks if given_rate == rate else resample(blocks, given_rate, rate)
+
+
+def _continuous(frames: Iterable[av.AudioFrame], is_timed: bool) -> Iterator[np.ndarray]:
+    """As (samples, channels). What was lost or never sent becomes silence, so that later times stay right."""
+    interleave, next_s = av.AudioResampler("flt"), math.inf
+    for frame in frames:
+        rate, start_s = frame.sample_rate, frame.time if is_timed and frame.time is not None else next_s
+        if _LEAST_GAP_S < start_s - next_s < _MAX_GAP_S:  # a longer one is a clock that starts again
+            missing = round((start_s - next_s) * rate)
+            for done in range(0, missing, rate):
+                yield np.zeros((min(rate, missing - done), frame.layout.nb_channels), np.float32)
+        next_s = start_s + frame.samples / rate
+        yield from (one.to_ndarray().reshape(one.samples, -1) for one in interleave.resample(frame))
+
+
+def _mixed(parts: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """FFmpeg's own mix needs to know where each channel's speaker stands, and drops some."""
+    held, count = [], 0
+    for samples in parts:
+        held.append(samples)
+        if (count := count + len(samples)) >= size:
+            yield mono(np.concatenate(held).T.copy())
+            held, count = [], 0
+    if held:
+        yield mono(np.concatenate(held).T.copy())

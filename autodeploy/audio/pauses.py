@@ -1,0 +1,114 @@
+"""Finds silence and pauses, and cuts long audio at them into pieces that can be transcribed at the same time."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from autodeploy.errors import AudioError
+
+_FRAMES_PER_S = 100
+_SILENT = 1e-8  # the power of -80 dB: a few steps of 16-bit audio
+_QUIET = 10**-2  # a pause has at most this much of the power of the speech around it
+_PAUSES_S = (0.5, 0.25)  # the longer kind is likelier to end a sentence; a shorter gap may be inside a word
+_FAINT = 10**-3.5  # of the loudest sound
+_GAP_S, _SYLLABLE_S = 0.06, 0.25
+_OCTAVES_HZ, _STEADY = np.array([200, 500, 1000, 2000, 4000]), 1.75
+_FULL_SCALE = 16.0
+
+
+class Piece(NamedTuple):
+    """At most one window of samples."""
+
+    offset: int
+    samples: np.ndarray
+    ends_clean: bool
+    """At a pause, or at the end of the audio. Otherwise the cut may be inside a word."""
+    is_last: bool
+
+
+def powers(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Of each whole frame, about its mean."""
+    size = rate // _FRAMES_PER_S
+    frames = samples[: len(samples) // size * size].reshape(-1, size)
+    with np.errstate(all="ignore"):
+        return np.einsum("ij,ij->i", frames, frames) / size - (np.einsum("ij->i", frames) / size) ** 2
+
+
+def audible(samples: np.ndarray, rate: int) -> np.ndarray | None:
+    """`samples`, scaled down if they are far beyond full scale, or None if they are silent."""
+    loudest = float(powers(samples, rate).max(initial=0))
+    if not np.isfinite(loudest) or not np.isfinite(samples[-rate // _FRAMES_PER_S :]).all():
+        raise AudioError("The audio has samples that are NaN or infinite.")
+    if loudest < _SILENT:
+        return None
+    return samples / np.abs(samples).max() if loudest > _FULL_SCALE else samples
+
+
+def is_steady(samples: np.ndarray, rate: int) -> bool:
+    """Whether no octave of the voice ever rises above its usual level, as in hiss or hum. Syllables would."""
+    levels = _smoothed(powers(samples, rate), _SYLLABLE_S)
+    if len(samples) < rate or levels.max() > _STEADY**3 * np.median(levels):  # spares speech the transform
+        return False
+    size = 2 * (rate // _FRAMES_PER_S)
+    frames = np.lib.stride_tricks.sliding_window_view(samples, size)[:: size // 2] * np.hanning(size)
+    octaves = np.add.reduceat(np.abs(np.fft.rfft(frames)) ** 2, _OCTAVES_HZ * size // rate, 1)
+    bands = (_smoothed(band, _SYLLABLE_S) + size**2 * _SILENT for band in octaves.T)
+    return all(band.max() < _STEADY * np.median(band) for band in bands)
+
+
+def onset_s(samples: np.ndarray, rate: int) -> float:
+    """Shortly before the first sound that could be speech."""
+    levels = _smoothed(powers(samples, rate), _GAP_S)
+    return max(int((levels > _FAINT * levels.max()).argmax()) / _FRAMES_PER_S - _SYLLABLE_S, 0) if len(levels) else 0
+
+
+def is_quiet_from(samples: np.ndarray, start: int, rate: int) -> bool:
+    """Whether the samples from `start` on are a pause, compared with those before."""
+    levels, first = powers(samples, rate), start * _FRAMES_PER_S // rate
+    after = _smoothed(levels[first:], _GAP_S)
+    return not len(after) or after.max() <= _pause_level(levels)
+
+
+def nearest_gap(samples: np.ndarray, near: int, reach: int, rate: int) -> int:
+    """The quietest moment within `reach` of `near`. A model's times are too rough to cut by."""
+    first = max(near - reach, 0)
+    levels = _smoothed(powers(samples[first : near + reach], rate), _GAP_S)
+    return first + _middle(int(levels.argmin()), _GAP_S, rate) if len(levels) else near
+
+
+def cut(blocks: Iterable[np.ndarray], window: int, rate: int) -> Iterator[Piece]:
+    """The last piece may be empty."""
+    offset, held = 0, np.empty(0, np.float32)
+    for block in blocks:
+        held = np.concatenate((held, block)) if len(held) else block
+        while len(held) > window:
+            pause = _last_pause(held[:window], rate)
+            size = pause or window
+            yield Piece(offset, held[:size], pause is not None, False)
+            offset, held = offset + size, held[size:]
+    yield Piece(offset, held, True, True)
+
+
+def _last_pause(samples: np.ndarray, rate: int) -> int | None:
+    """In the second half, and shortly before speech goes on: a window's first time must be within a second."""
+    levels = powers(samples, rate)
+    most, half = _pause_level(levels), len(levels) // 2
+    for length_s in _PAUSES_S:
+        if len(starts := np.flatnonzero(_smoothed(levels[half:], length_s) <= most)):
+            return _middle(half + int(starts[-1]), length_s, rate)
+    return None
+
+
+def _pause_level(levels: np.ndarray) -> float:
+    """From a high quantile, so that a bang does not make speech look like a pause."""
+    return max(_QUIET * float(np.quantile(levels, 0.75)), _SILENT) if len(levels) else _SILENT
+
+
+def _smoothed(levels: np.ndarray, length_s: float) -> np.ndarray:
+    count = round(length_s * _FRAMES_PER_S)
+    return np.convolve(levels, np.full(count, 1 / count), "valid") if len(levels) >= count else levels[:0]
+
+
+def _middle(frame: int, length_s: float, rate: int) -> int:
+    return frame * (rate // _FRAMES_PER_S) + round(length_s * rate / 2)
