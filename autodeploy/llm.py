@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from autodeploy.audio.handle import TranscriptionHandle
+from autodeploy.audio.transcriber import Transcriber
 from autodeploy.compile.cache import compile_models
+from autodeploy.compile.cache_dtype import with_cache_dtype
 from autodeploy.compile.kernels import flashinfer_is_ready
 from autodeploy.compile.model import CompiledModel
 from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
@@ -78,10 +81,12 @@ class LLM:
         checkpoint = open_weights(source)
         settings = (chosen.max_seq_len, chosen.transforms, chosen.verify_passes, chosen.compile_cache, chosen.mesh)
         models = compile_models(source, checkpoint, phases, *settings)
+        models = with_cache_dtype(models, chosen.kv_cache_config.dtype)
         self._tokenizer = None
         if not chosen.skip_tokenizer_init:  # after compiling, or a bad config would be blamed on the tokenizer
             with phases("Load the tokenizer"):
                 self._tokenizer = find_tokenizer(source, chosen.tokenizer, chosen.compile_cache)
+        self._transcriber = Transcriber(source, self._tokenizer, chosen.device)
         if chosen.may_add_flashinfer and not models[0].encoder_info and flashinfer_is_ready(models[0], chosen.device):
             chosen.attn_backend = "triton+flashinfer"
         if leader:
@@ -132,6 +137,19 @@ class LLM:
             raise OptionError("This engine has no tokenizer, so it cannot chat. Pass `tokenizer` to LLM.")
         text = render_chat(self.tokenizer, messages, **template_options)
         return {"prompt": text, "prompt_token_ids": self._intake.encode(text, add_special_tokens=False)}
+
+    def transcribe(self, audio: Any, language: str | None = None, **options: Any) -> Any:
+        """Speech to text: a `Transcript`, or for a list of recordings a list. docs/audio.md has the options.
+
+        A recording is a path, a file's bytes, a binary file, or `(samples, rate)`.
+        """
+        return self._transcriber.transcribe(self, audio, {"language": language} | options)
+
+    def transcribe_async(
+        self, audio: Any, language: str | None = None, *, streaming: bool = False, **options: Any
+    ) -> TranscriptionHandle:
+        """Submit one recording, and return at once."""
+        return self._transcriber.submit(self, [audio], streaming, {"language": language} | options)[0]
 
     def stats(self) -> Stats:
         return self._engine.stats()
