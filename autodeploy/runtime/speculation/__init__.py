@@ -1,0 +1,1 @@
+"""Speculative decoding: a drafter guesses a sequence's next tokens, and one step of the model checks them all."""

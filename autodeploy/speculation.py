@@ -1,0 +1,123 @@
+"""Starts speculative decoding: checks that the model allows it, and starts the draft model if there is one."""
+
+import dataclasses
+import functools
+import math
+from os import PathLike
+from typing import Any
+
+from autodeploy.compile.cache import compile_models
+from autodeploy.compile.model import CompiledModel
+from autodeploy.compile.saved_tokenizer import find_tokenizer
+from autodeploy.compile.step_costs import step_cost, verifying_seconds
+from autodeploy.errors import AutoDeployError, NotEnoughMemoryError, OptionError
+from autodeploy.frontend.hub import find_model
+from autodeploy.frontend.info import ModelSource, open_weights
+from autodeploy.options import Options
+from autodeploy.progress import Phases
+from autodeploy.runtime.config import Limits
+from autodeploy.runtime.memory import GIB, free_bytes
+from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.speculation.draft_model import DraftModel
+from autodeploy.runtime.speculation.ngram import NGram
+from autodeploy.runtime.speculation.policy import Costs
+from autodeploy.runtime.speculation.speculator import Speculator
+from autodeploy.runtime.tables import PageTables
+from autodeploy.sizing import with_memory_share
+from autodeploy.startup import Peers, Speculation, start_runner
+from autodeploy.weights.checkpoint import Checkpoint
+
+_DRAFT_STEP_TOKENS = 2048
+
+
+def start_speculation(target: CompiledModel, tokenizer: Any, options: Options, phases: Phases) -> Speculation | None:
+    """Call before the target is loaded, since its cache takes whatever memory is left."""
+    if (config := options.speculative_config) is None:
+        return None
+    _require_support(target)
+    costs = Costs(step_cost(target, options.device), verifying_seconds(target, options.device))
+    if config.decoding_type == "NGram":
+        return Speculation(lambda scheduler, limits: Speculator(NGram(scheduler), scheduler, limits, costs))
+    try:
+        with phases("Start the draft model"):
+            draft, checkpoint = _compile_draft(target, tokenizer, options)
+            return _start_draft(draft, checkpoint, target, options, costs)
+    except AutoDeployError as error:
+        raise type(error)(f"The draft model: {error}") from error.__cause__
+
+
+def _require_support(model: CompiledModel) -> None:
+    if model.cache_layout.states:
+        raise OptionError(
+            "speculative_config cannot be used with a model that has recurrent state, "
+            "because a rejected token cannot be taken out of that state."
+        )
+
+
+def _compile_draft(target: CompiledModel, tokenizer: Any, options: Options) -> tuple[CompiledModel, Checkpoint]:
+    model, quiet = options.speculative_config.speculative_model, Phases(False)
+    if isinstance(model, str | PathLike):
+        model = find_model(model, None, weights=not options.skip_loading_weights)
+    source = ModelSource(model, options.dtype, options.trust_remote_code, {}, options.skip_loading_weights)
+    checkpoint = open_weights(source)
+    [draft] = compile_models(source, checkpoint, quiet, use_cache=options.compile_cache)
+    _require_support(draft)
+    own = None if tokenizer is None else find_tokenizer(source, None, options.compile_cache)
+    sizes = (draft.info.vocab_size, target.info.vocab_size)
+    if own is None and sizes[0] != sizes[1]:
+        raise OptionError(
+            f"It has {sizes[0]:,} tokens and the target {sizes[1]:,}, and there are not two tokenizers to show that "
+            "they share a vocabulary. Use a model of the target's family."
+        )
+    if own is not None and _vocabulary(own) != _vocabulary(tokenizer):
+        raise OptionError("Its tokenizer has another vocabulary than the target's. Use a model of the target's family.")
+    info = dataclasses.replace(draft.info, vocab_size=min(sizes))  # embeddings are often padded, each by its own amount
+    return dataclasses.replace(draft, info=info, max_seq_len=min(draft.max_seq_len, target.max_seq_len)), checkpoint
+
+
+def _vocabulary(tokenizer: Any) -> dict[str, int]:
+    """The members of a family may each add special tokens of their own."""
+    return tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+
+
+def _start_draft(
+    draft: CompiledModel, checkpoint: Checkpoint, target: CompiledModel, options: Options, costs: Costs
+) -> Speculation:
+    """The two caches divide the memory that is meant for the cache, so that they hold as many tokens as each other."""
+    free, weights = free_bytes(options.device), draft.weight_bytes + target.weight_bytes
+    if weights >= free:
+        raise NotEnoughMemoryError(
+            f"Its weights and the target's take {weights / GIB:.1f} GiB, and {options.device} has {free / GIB:.1f} GiB "
+            "free. Free some memory, or use a smaller draft, or decoding_type 'NGram', which needs none."
+        )
+    own, theirs = (len(x.cache_layout.windows) * x.cache_layout.token_bytes for x in (draft, target))
+    share = own / (own + theirs) * (free - weights) / (free - draft.weight_bytes)
+    runner, own_limits, paging, num_pages = start_runner(
+        draft, checkpoint, with_memory_share(_draft_options(options), share), Phases(False), Peers()
+    )
+    rows, costs = own_limits.max_batch_size + 1, costs._replace(draft=step_cost(draft, options.device))
+    tables = PageTables(paging, num_pages, rows, own_limits.max_seq_len, own_limits.reuse_prefixes)
+    drafter = functools.partial(DraftModel, runner, tables, own_limits, draft.info.vocab_size)
+
+    def speculator(scheduler: Scheduler, limits: Limits) -> Speculator:
+        return Speculator(drafter(scheduler, costs), scheduler, limits, costs)
+
+    taken = num_pages * draft.cache_layout.page_bytes(own_limits.page_size) / (free - weights)
+    fraction = options.kv_cache_config.free_gpu_memory_fraction
+    return Speculation(speculator, max(1 - taken / fraction, math.ulp(1)) / (1 - taken))
+
+
+def _draft_options(options: Options) -> Options:
+    """On one rank, whole, and with room for the sequences that it can draft for at once."""
+    sizes = options.limits(2)
+    return dataclasses.replace(
+        options,
+        speculative_config=None,
+        max_batch_size=sizes.max_drafting_batch_size,
+        max_num_tokens=min(options.max_num_tokens, _DRAFT_STEP_TOKENS),
+        max_seq_len=None,
+        attn_backend=options.attn_backend.removesuffix("+flashinfer"),
+        world_size=None,
+        tensor_parallel_size=None,
+        moe_expert_parallel_size=None,
+    )
