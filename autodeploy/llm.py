@@ -26,6 +26,7 @@ from autodeploy.prompts import Intake, is_single
 from autodeploy.runtime.engine import Engine, Stats
 from autodeploy.runtime.handle import RequestHandle
 from autodeploy.runtime.params import SamplingParams
+from autodeploy.speculation import start_speculation
 from autodeploy.startup import start_engine
 
 if TYPE_CHECKING:
@@ -89,10 +90,11 @@ class LLM:
         self._transcriber = Transcriber(source, self._tokenizer, chosen.device)
         if chosen.may_add_flashinfer and not models[0].encoder_info and flashinfer_is_ready(models[0], chosen.device):
             chosen.attn_backend = "triton+flashinfer"
+        speculation = start_speculation(models[0], self._tokenizer, chosen, phases)
         if leader:
-            self._engine = leader.start(models, source, checkpoint, chosen, phases)
+            self._engine = leader.start(models, source, checkpoint, chosen, phases, speculation)
         else:
-            self._engine = start_engine(models[0], checkpoint, chosen, phases)
+            self._engine = start_engine(models[0], checkpoint, chosen, phases, speculation)
         return models[0]
 
     @property

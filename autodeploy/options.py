@@ -26,6 +26,8 @@ MAX_BATCH_SIZE = 16_384
 MAX_NUM_TOKENS = 262_144
 MAX_SEQ_LEN = 2**24
 MAX_WORLD_SIZE = 64
+MAX_DRAFT_LEN = 32
+MAX_DRAFTING_BATCH_SIZE = 128
 _FLAGS = (
     "skip_tokenizer_init",
     "trust_remote_code",
@@ -72,6 +74,30 @@ class CudaGraphConfig:
         if not isinstance(self.batch_sizes, list | tuple) or not self.batch_sizes:
             raise OptionError(f"batch_sizes must be a list of integers, not {self.batch_sizes!r}.")
         return sorted({min(integer("A graph's batch size", size, 1), limit) for size in self.batch_sizes})
+
+
+@dataclass
+class SpeculativeConfig:
+    decoding_type: str | None = None
+    max_draft_len: int | None = None
+    speculative_model: Any = None
+    max_concurrency: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.decoding_type is None:
+            raise OptionError("speculative_config needs a decoding_type: 'NGram' or 'DraftTarget'.")
+        has_model = choice("decoding_type", self.decoding_type, ("NGram", "DraftTarget")) == "DraftTarget"
+        if has_model and not isinstance(self.speculative_model, str | os.PathLike | torch.nn.Module):
+            raise OptionError(
+                "'DraftTarget' needs a speculative_model: an id, a folder or a transformers model, "
+                f"not {self.speculative_model!r:.60}."
+            )
+        if not has_model and self.speculative_model is not None:
+            raise OptionError("'NGram' uses no speculative_model. Remove it, or use decoding_type 'DraftTarget'.")
+        length = (5 if has_model else 7) if self.max_draft_len is None else self.max_draft_len
+        self.max_draft_len = integer("max_draft_len", length, 1, MAX_DRAFT_LEN)
+        if self.max_concurrency is not None:
+            self.max_concurrency = integer("max_concurrency", self.max_concurrency, 1, MAX_DRAFTING_BATCH_SIZE)
 
 
 @dataclass
@@ -125,8 +151,6 @@ class Options:
             choice("quantization", self.quantization, ("fp8",))
         if self.guided_decoding_backend is not None:
             choice("guided_decoding_backend", self.guided_decoding_backend, ("llguidance",))
-        if self.speculative_config is not None:
-            raise OptionError("speculative_config is not supported.")
         self.model_kwargs = {} if self.model_kwargs is None else self.model_kwargs
         if not isinstance(self.model_kwargs, Mapping):
             raise OptionError(f"model_kwargs must be a dict of config fields, not {self.model_kwargs!r:.60}.")
@@ -139,6 +163,8 @@ class Options:
         self._choose_sizes(on_gpu)
         self._choose_ranks(on_gpu)
         self._choose_backends(on_gpu)
+        if self.speculative_config is not None:
+            self._choose_speculation(on_gpu)
 
     def _choose_sizes(self, on_gpu: bool) -> None:
         def given(name: str, default: Any, high: int) -> Any:
@@ -207,6 +233,17 @@ class Options:
             self.cuda_graph_config = _section("cuda_graph_config", self.cuda_graph_config, CudaGraphConfig)
             self.cuda_graph_config.sizes(self.max_batch_size)
 
+    def _choose_speculation(self, on_gpu: bool) -> None:
+        config = self.speculative_config = _section("speculative_config", self.speculative_config, SpeculativeConfig)
+        config.max_concurrency = min(config.max_concurrency or (32 if on_gpu else 8), self.max_batch_size)
+        if self.max_num_tokens < 2:
+            raise OptionError("speculative_config needs a max_num_tokens of at least 2: a token and a draft.")
+        if self.attn_backend == "flashinfer":
+            raise OptionError(
+                "speculative_config cannot be used with attn_backend='flashinfer', whose steps with drafts cannot be "
+                "captured. Use 'triton+flashinfer' or 'triton'."
+            )
+
     @property
     def where(self) -> str:
         return f"{self.device}, {self.world_size} ranks" if self.mesh.world_size > 1 else str(self.device)
@@ -221,7 +258,7 @@ class Options:
 
     def limits(self, max_seq_len: int) -> Limits:
         """With a `cuda_graph_config`, steps are padded and overlapped as on a GPU, whether or not they are captured."""
-        graphs, cache = self.cuda_graph_config, self.kv_cache_config
+        graphs, cache, drafts = self.cuda_graph_config, self.kv_cache_config, self.speculative_config
         return Limits(
             max_batch_size=self.max_batch_size,
             max_num_tokens=self.max_num_tokens,
@@ -232,6 +269,8 @@ class Options:
             overlap=self.device.type == "cuda" or graphs is not None,
             padded_sizes=graphs.sizes(min(self.max_batch_size, self.max_num_tokens)) if graphs else (),
             capture=self.uses_graphs,
+            max_draft_len=drafts.max_draft_len if drafts else 0,
+            max_drafting_batch_size=drafts.max_concurrency if drafts else 0,
         )
 
 

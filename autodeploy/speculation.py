@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from os import PathLike
 from typing import Any
+
+import numpy as np
 
 from autodeploy.compile.cache import compile_models
 from autodeploy.compile.model import CompiledModel
@@ -20,7 +23,7 @@ from autodeploy.runtime.memory import GIB, free_bytes
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.speculation.draft_model import DraftModel
 from autodeploy.runtime.speculation.ngram import NGram
-from autodeploy.runtime.speculation.policy import Costs
+from autodeploy.runtime.speculation.policy import Costs, worthwhile_counts
 from autodeploy.runtime.speculation.speculator import Speculator
 from autodeploy.runtime.tables import PageTables
 from autodeploy.sizing import with_memory_share
@@ -28,6 +31,7 @@ from autodeploy.startup import Peers, Speculation, start_runner
 from autodeploy.weights.checkpoint import Checkpoint
 
 _DRAFT_STEP_TOKENS = 2048
+_log = logging.getLogger("autodeploy")
 
 
 def start_speculation(target: CompiledModel, tokenizer: Any, options: Options, phases: Phases) -> Speculation | None:
@@ -47,6 +51,10 @@ def start_speculation(target: CompiledModel, tokenizer: Any, options: Options, p
 
 
 def _require_support(model: CompiledModel) -> None:
+    if model.encoder_info:
+        raise OptionError(
+            "speculative_config cannot be used with an encoder-decoder model, because no drafter reads its input."
+        )
     if model.cache_layout.states:
         raise OptionError(
             "speculative_config cannot be used with a model that has recurrent state, "
@@ -96,6 +104,8 @@ def _start_draft(
         draft, checkpoint, with_memory_share(_draft_options(options), share), Phases(False), Peers()
     )
     rows, costs = own_limits.max_batch_size + 1, costs._replace(draft=step_cost(draft, options.device))
+    if worthwhile_counts(np.full((1, depth := options.speculative_config.max_draft_len), DraftModel.priors), depth, costs) is None:
+        _log.warning("The draft model is too slow, beside the target, to save time here. It will not be used.")
     tables = PageTables(paging, num_pages, rows, own_limits.max_seq_len, own_limits.reuse_prefixes)
     drafter = functools.partial(DraftModel, runner, tables, own_limits, draft.info.vocab_size)
 
@@ -109,11 +119,10 @@ def _start_draft(
 
 def _draft_options(options: Options) -> Options:
     """On one rank, whole, and with room for the sequences that it can draft for at once."""
-    sizes = options.limits(2)
     return dataclasses.replace(
         options,
         speculative_config=None,
-        max_batch_size=sizes.max_drafting_batch_size,
+        max_batch_size=options.speculative_config.max_concurrency,
         max_num_tokens=min(options.max_num_tokens, _DRAFT_STEP_TOKENS),
         max_seq_len=None,
         attn_backend=options.attn_backend.removesuffix("+flashinfer"),

@@ -1,7 +1,7 @@
 """From a compiled model to a running engine."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from autodeploy.runtime.config import Limits, Planner, Program
 from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.runner import Runner
 from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.speculation.speculator import Speculator
 from autodeploy.runtime.tables import PageTables, Paging
 from autodeploy.sizing import (
     fitting_encoder,
@@ -62,13 +63,27 @@ class Started(NamedTuple):
     num_pages: int
 
 
+class Speculation(NamedTuple):
+    speculator: Callable[[Scheduler, Limits], Speculator]
+    memory_share: float = 1.0
+    """Of what the cache would otherwise take, now that a draft model has its own."""
+
+
 def start_engine(
-    model: CompiledModel, checkpoint: Checkpoint, options: Options, phases: Phases, peers: Peers | None = None
+    model: CompiledModel,
+    checkpoint: Checkpoint,
+    options: Options,
+    phases: Phases,
+    speculation: Speculation | None = None,
+    peers: Peers | None = None,
 ) -> Engine:
-    peers = peers or Peers()
+    peers, options = peers or Peers(), with_memory_share(options, speculation.memory_share) if speculation else options
     runner, limits, paging, num_pages = start_runner(model, checkpoint, options, phases, peers)
     tables = PageTables(paging, num_pages, limits.max_batch_size + 1, limits.max_seq_len, limits.reuse_prefixes)
-    return Engine(runner, Scheduler(limits, tables, model.info.vocab_size), limits, peers.close)
+    scheduler = Scheduler(limits, tables, model.info.vocab_size)
+    return Engine(
+        runner, scheduler, limits, peers.close, speculation.speculator(scheduler, limits) if speculation else None
+    )
 
 
 def start_runner(

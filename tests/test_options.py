@@ -4,6 +4,8 @@ import torch
 from autodeploy import LLM, CudaGraphConfig, KvCacheConfig, OptionError
 from autodeploy.options import Options
 
+NGRAM = {"decoding_type": "NGram"}
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -25,7 +27,16 @@ from autodeploy.options import Options
         ({"allreduce_strategy": "SYMM_MEM", "device": "cpu"}, "needs NCCL"),
         ({"rendezvous_timeout_s": 0}, "rendezvous_timeout_s"),
         ({"guided_decoding_backend": "xgrammar"}, "llguidance"),
-        ({"speculative_config": {}}, "not supported"),
+        ({"speculative_config": {}}, "needs a decoding_type"),
+        ({"speculative_config": "NGram"}, "must be a dict or a SpeculativeConfig"),
+        ({"speculative_config": {"decoding_type": "ngram"}}, "Did you mean 'NGram'"),
+        ({"speculative_config": {"decoding_type": "Eagle"}}, "Choose from: DraftTarget, NGram"),
+        ({"speculative_config": {"decoding_type": "DraftTarget"}}, "needs a speculative_model"),
+        ({"speculative_config": NGRAM | {"speculative_model": "gpt2"}}, "uses no speculative_model"),
+        ({"speculative_config": NGRAM | {"speculative_model_dir": "gpt2"}}, "Did you mean 'speculative_model'"),
+        ({"speculative_config": NGRAM | {"max_draft_len": 0}}, "max_draft_len must be an integer from 1 to 32"),
+        ({"speculative_config": NGRAM | {"max_concurrency": 129}}, "max_concurrency must be"),
+        ({"speculative_config": NGRAM, "max_num_tokens": 1}, "a token and a draft"),
         ({"attn_backend": "flashinfer", "device": "cpu"}, "needs a CUDA device"),
         ({"compile_backend": "torch-opts"}, "Did you mean 'torch-opt'"),
         ({"compile_backend": "torch-opt", "device": "cpu"}, "needs a CUDA device"),

@@ -25,6 +25,9 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_seq_len": (int, "The longest prompt and output together."),
     "compile_backend": (str, "torch-simple, torch-compile, torch-cudagraph or torch-opt."),
     "attn_backend": (str, "triton, flashinfer, triton+flashinfer or torch."),
+    "decoding_type": (str, "Decode speculatively, with drafts from NGram lookup or from a DraftTarget model."),
+    "max_draft_len": (int, "The most tokens to draft for a sequence at once."),
+    "speculative_model": (str, "DraftTarget's model: an id or a folder."),
     "tp": (int, "Shard the model over this many ranks."),
     "ep": (int, "Deal experts to this many sets of ranks. It must divide --tp, which defaults to it."),
     "world_size": (int, "Another name for --tp."),
@@ -34,7 +37,10 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "skip_loading_weights": (bool, "Use random weights."),
 }
 _OPTIONS = {"tp": "tensor_parallel_size", "ep": "moe_expert_parallel_size"}
-_SECTION_KEYS = {"kv_cache_dtype": ("kv_cache_config", "dtype")}
+_SECTION_KEYS = {
+    "kv_cache_dtype": ("kv_cache_config", "dtype"),
+    **{key: ("speculative_config", key) for key in ("decoding_type", "max_draft_len", "speculative_model")},
+}
 
 
 class _Loader(yaml.SafeLoader):

@@ -28,7 +28,7 @@ _SPEEDS = {"cuda": _Speeds(3e12, 5e14, 12e-6, 12e-6, 5e-4), "cpu": _Speeds(5.5e1
 
 def step_cost(model: CompiledModel, device: torch.device) -> StepCost:
     speeds, experts, share = _SPEEDS[device.type], set[Recipe](), 0.0
-    for node in (*model.body.nodes, *model.head.nodes):
+    for node in model.nodes:
         if node.target in (ops.moe, ops.expert_linear):
             own = {model.recipes[x.target] for x in node.all_input_nodes if x.op == "get_attr"}
             if stacks := [recipe for recipe in own if len(recipe.shape) == 3]:
@@ -36,7 +36,7 @@ def step_cost(model: CompiledModel, device: torch.device) -> StepCost:
                 experts.update(own)
     dense = set(model.recipes.values()) - experts
     dense_s, experts_s = (sum(recipe.nbytes for recipe in part) / speeds.bytes_per_s for part in (dense, experts))
-    multiplied = sum(map(_elements, dense)) + share * sum(map(_elements, experts))
+    multiplied = sum(math.prod(x.shape) for x in dense) + share * sum(math.prod(x.shape) for x in experts)
     fixed_s = dense_s + len(model.cache_layout.layers) * speeds.layer_s
     return StepCost(fixed_s, 2 * multiplied / speeds.flops, experts_s, share)
 
@@ -44,8 +44,3 @@ def step_cost(model: CompiledModel, device: torch.device) -> StepCost:
 def verifying_seconds(model: CompiledModel, device: torch.device) -> float:
     speeds = _SPEEDS[device.type]
     return speeds.pause_s + len(model.cache_layout.layers) * speeds.verifying_layer_s
-
-
-def _elements(recipe: Recipe) -> int:
-    """Weights of 4 bits are stored two to a byte."""
-    return math.prod(recipe.shape) * (2 if recipe.dtype == torch.uint8 else 1)

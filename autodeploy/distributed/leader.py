@@ -28,7 +28,7 @@ from autodeploy.progress import Phases
 from autodeploy.runtime.config import Limits, Planner, Program
 from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.runner import Runner
-from autodeploy.startup import start_engine
+from autodeploy.startup import Speculation, start_engine
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import load_weights
 from autodeploy.weights.recipes import as_stored
@@ -72,7 +72,13 @@ class Leader(Rank):
         self._closed = False
 
     def start(
-        self, models: list[CompiledModel], source: ModelSource, checkpoint: Checkpoint, options: Options, phases: Phases
+        self,
+        models: list[CompiledModel],
+        source: ModelSource,
+        checkpoint: Checkpoint,
+        options: Options,
+        phases: Phases,
+        speculation: Speculation | None,
     ) -> Engine:
         self._crew.on_failure(lambda error: self._abort())
         with self._crew.blaming():
@@ -81,7 +87,7 @@ class Leader(Rank):
                     if theirs != software():
                         raise EngineError(f"Rank {rank} has {theirs}, and rank 0 has {software()}. Install the same.")
                 self._brief(models, source, checkpoint, options)
-            engine = start_engine(models[0], checkpoint, options, phases, self)
+            engine = start_engine(models[0], checkpoint, options, phases, speculation, self)
 
         def fail(error: AutoDeployError) -> None:
             engine.fail(f"The engine failed: {error}", error)
@@ -126,6 +132,9 @@ class Leader(Rank):
         """Send each worker its options and its model, and its weights if they are in no file."""
         fields = {x.name: getattr(options, x.name) for x in dataclasses.fields(options) if x.name not in _LEADERS_OWN}
         shared = {name: dataclasses.asdict(x) if dataclasses.is_dataclass(x) else x for name, x in fields.items()}  # type: ignore
+        if drafts := options.speculative_config:  # only the leader drafts, but all must pad its steps alike
+            sizes = {"max_draft_len": drafts.max_draft_len, "max_concurrency": drafts.max_concurrency}
+            shared["speculative_config"] = {"decoding_type": "NGram", **sizes}
         folder = os.path.abspath(source.folder) if source.folder and checkpoint else None
         for rank, link in self._crew.links.items():
             model, is_sent = models[rank], bool(checkpoint) and folder is None

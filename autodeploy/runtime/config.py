@@ -56,6 +56,9 @@ class Limits:
     max_encoder_len: int = 0
     max_encoder_tokens: int = 0
     """The positions of an encoder's result, for one input and for all those of one step."""
+    max_draft_len: int = 0
+    max_drafting_batch_size: int = 0
+    """With more sequences running, none is drafted for."""
 
     @property
     def max_logit_rows(self) -> int:

@@ -16,6 +16,7 @@ from autodeploy.runtime.handle import wake
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.runner import Launched, Runner
 from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.speculation.speculator import Speculator, Tally
 from autodeploy.runtime.streams import keep_if_device_is_lost
 
 MAX_PENDING_REQUESTS = 1_000_000
@@ -41,6 +42,12 @@ class Stats:
     """The part of `step_ms` not spent waiting for a GPU."""
     encoded_inputs: int = 0
     """Those that the model's encoder has run on."""
+    drafts: int = 0
+    """Each is a run of tokens for one sequence."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    acceptance_length: float | None = None
+    """The tokens that a sequence gets from a step in which it has a draft, on average."""
 
     def __getitem__(self, name: str) -> float:
         return vars(self)[name]
@@ -48,12 +55,18 @@ class Stats:
 
 class Engine:
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, limits: Limits, on_end: Callable[[bool], None] = lambda clean: None
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        limits: Limits,
+        on_end: Callable[[bool], None] = lambda clean: None,
+        speculator: Speculator | None = None,
     ) -> None:
         """`on_end(ended_cleanly)` is called once the last step has ended, or has been given up."""
         self._on_end = on_end
         self._scheduler, self.limits, self._delivery = scheduler, limits, Delivery(scheduler)
         self._runner: Runner | None = runner
+        self._speculator, self._tally = speculator, speculator.tally if speculator else Tally()
         self._inbox: queue.SimpleQueue[list[Request] | Request | None] = queue.SimpleQueue()  # safe within __del__
         self._pending: set[Request] = set()
         self._lock = threading.RLock()  # a collection may call shutdown while it is held
@@ -95,8 +108,8 @@ class Engine:
         if self._failure is not None:  # the scheduler stays as it was when the engine ended
             occupancy = (0, 0, 0)
         tokens = (scheduler.prompt_tokens, scheduler.prefix_hit_tokens, self._delivery.generated_tokens)
-        encoded = scheduler.sources.num_encoded
-        return Stats(*occupancy, pool.capacity, *tokens, scheduler.preemptions, self._steps, step_ms, host_ms, encoded)
+        steps = (scheduler.preemptions, self._steps, step_ms, host_ms)
+        return Stats(*occupancy, pool.capacity, *tokens, *steps, scheduler.sources.num_encoded, **self._tally.figures())
 
     @property
     def ended_cleanly(self) -> bool:
@@ -142,15 +155,17 @@ class Engine:
         try:
             self._loop()
         except BaseException as error:
-            if not (self._runner and keep_if_device_is_lost(self._runner.stream, self._runner, error)):
+            if not (
+                self._runner and keep_if_device_is_lost(self._runner.stream, self._runner, self._speculator, error)
+            ):
                 traceback.clear_frames(error.__traceback__)  # they hold the weights and the cache
             kind = "" if isinstance(error, EngineError) else f"{type(error).__name__}: "
             self.fail(f"The engine failed: {kind}{first_line(error)}", error)
         finally:
-            self._runner = None
+            self._runner = self._speculator = None
 
     def _loop(self) -> None:
-        runner, delivery = self._runner, self._delivery
+        runner, delivery, speculator = self._runner, self._delivery, self._speculator
         assert runner is not None
         in_flight: Launched | None = None
         with runner.on_device():
@@ -159,9 +174,10 @@ class Engine:
                 if self._failure is not None:
                     break
                 self._busy_since = started = time.monotonic()
-                # A Python logits processor reads its sequence's tokens, so none may be in flight.
-                launched = None if in_flight and delivery.processed else self._launch(runner)
-                if not self.limits.overlap:
+                # A Python logits processor reads its sequence's tokens, so none may be in flight. So does a drafter.
+                pause = in_flight and (delivery.processed or (speculator and speculator.would_draft(in_flight.batch)))
+                launched = None if pause else self._launch(runner, None if in_flight else speculator)
+                if not self.limits.overlap or (speculator and speculator.is_verifying):
                     in_flight, launched = launched, None
                 waited_s = self._collect(in_flight) if in_flight else 0.0
                 self._announce()
@@ -187,7 +203,7 @@ class Engine:
                 self._announce()
             del message
 
-    def _launch(self, runner: Runner) -> Launched | None:
+    def _launch(self, runner: Runner, drafting: Speculator | None) -> Launched | None:
         batch = self._scheduler.schedule()
         if unread := self._scheduler.sources.take_unread():
             runner.encode(unread)
@@ -197,6 +213,10 @@ class Engine:
             seated = [(row, self._scheduler.sequences[row]) for row in batch.admitted]
             self._delivery.seat(seated)
             runner.sampler.seat(seated)
+            if self._speculator:
+                self._speculator.seat(seated)
+        if drafting:
+            batch = drafting.extend(batch)
         self._steps += 1
         return runner.launch(
             batch, functools.partial(self._delivery.process_logits, batch) if self._delivery.processed else None
@@ -206,6 +226,8 @@ class Engine:
         started = time.monotonic()
         tokens, scores = launched.wait()
         waited_s = time.monotonic() - started
+        if self._speculator and self._speculator.is_verifying:
+            return waited_s + self._speculator.deliver(launched.batch, tokens, scores, self._delivery.deliver)
         self._delivery.deliver(launched.batch, tokens, scores)
         return waited_s
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from autodeploy.custom_ops.paged import PlannedStep
 from autodeploy.runtime.config import Limits, Planner, Program
 from autodeploy.runtime.encoder import Encoder, Encoding
-from autodeploy.runtime.graphs import Graphs, token_counts
+from autodeploy.runtime.graphs import Graphs, batch_sizes, token_counts
 from autodeploy.runtime.sampler import MAX_SCORES, PLAIN, Sampler, Stages
 from autodeploy.runtime.scheduler import Batch
 from autodeploy.runtime.sources import Unread
@@ -61,7 +61,8 @@ class Runner:
         self._events = [torch.cuda.Event() if self.stream else None for _ in range(2)]
         self._decode_sizes = self._line_counts = self._mixed_sizes = list(limits.padded_sizes)
         if limits.padded_sizes:
-            self._line_counts = sorted({*limits.padded_sizes, limits.max_logit_rows})
+            verified = min(limits.max_drafting_batch_size * (limits.max_draft_len + 1), limits.max_logit_rows)
+            self._line_counts = sorted({*limits.padded_sizes, *batch_sizes(verified), limits.max_logit_rows} - {0})
             self._mixed_sizes = token_counts(limits.max_num_tokens)
         self.allocate(1, 1)
 

@@ -91,8 +91,8 @@ class PageTables:
         return self._groups * self.end[rows] - self.first[:, rows].sum(0) + state
 
     def grow(self, rows: np.ndarray, lengths: np.ndarray) -> bool:
-        """Give each row room for its length, or change nothing if the pool cannot."""
-        extra = self.paging.pages_per_group(lengths) - self.end[rows]
+        """Give each row room for its length, or change nothing if the pool cannot. Drafts can leave it with more."""
+        extra = np.maximum(self.paging.pages_per_group(lengths) - self.end[rows], 0)
         if not (count := int(extra.sum())):
             return True
         state_pages = self.paging.state_pages
@@ -123,10 +123,12 @@ class PageTables:
         self.first[:, row] = self.end[row] = self._num_named[row] = 0
         self._digests[row] = []
 
-    def changes(self) -> np.ndarray | None:
-        """Flat indices into the table, over their new values, since the last call."""
+    def changes(self, unsent: np.ndarray | None = None) -> np.ndarray | None:
+        """Flat indices into the table, over their new values, since the last call. `unsent` is that call's result."""
         if not self._changed:
-            return None
+            return unsent
+        if unsent is not None:
+            self._changed.append(unsent[0])
         indices, self._changed = np.concatenate(self._changed), []
         return np.stack((indices, self.table.reshape(-1)[indices]))
 

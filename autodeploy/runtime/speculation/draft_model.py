@@ -14,13 +14,14 @@ from autodeploy.runtime.speculation.drafter import Drafter, batch_of
 from autodeploy.runtime.speculation.policy import Costs
 from autodeploy.runtime.tables import PageTables, ranges
 
+_SHARED_PARAMS = ("temperature", "top_k", "top_p", "min_p", "logit_bias")
 _READING_SHARE = 0.25  # of the time that a sequence has left: the most that catching up with it may take
 
 
 class DraftModel(Drafter):
     """A seat is a row of the draft's own tables. There is one for each sequence of the largest batch that it serves."""
 
-    priors = (0.72,)
+    priors = (0.9,)  # hopeful, since only trying can tell
 
     def __init__(
         self, runner: Runner, tables: PageTables, limits: Limits, vocab_size: int, scheduler: Scheduler, costs: Costs
@@ -41,6 +42,7 @@ class DraftModel(Drafter):
     def draft(self, rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A row that is more than a step behind only reads on. Between steps, tokens stay on the device."""
         drafted, tokens = np.zeros_like(counts), np.zeros((len(rows), counts.max()), np.int64)
+        self.waited_s = 0.0
         with self._runner.on_device():
             self._seat(rows[counts > 0])
             lines, reads = self._make_room(rows, counts)
@@ -116,5 +118,5 @@ class DraftModel(Drafter):
 def _with_plain_sampling(sequence: Sequence) -> Sequence:
     """The draft draws with the target's own random numbers, so the closer their logits, the more often they agree."""
     request, own = sequence.request, sequence.request.params
-    params = SamplingParams(temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p)
+    params = SamplingParams(**{name: getattr(own, name) for name in _SHARED_PARAMS})
     return Sequence(Request(request.id, request.prompt, params, request.max_length), sequence.completion)

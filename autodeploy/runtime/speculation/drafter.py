@@ -15,7 +15,7 @@ class Drafter(ABC):
     priors: Sequence[float]
     """For each level, the chance of a draft before its sequence has a record."""
     waited_s = 0.0
-    """For a GPU, in all."""
+    """For a GPU, during the last `draft`."""
 
     @abstractmethod
     def offer(self, rows: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:

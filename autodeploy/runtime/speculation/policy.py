@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_PRIOR_TRIALS = 6  # what a prior counts for
+_PRIOR_TRIALS = 4  # what a prior counts for
 _MEMORY_TRIALS = 32
 _MEMORY_TOKENS = 256  # also without trials a record fades, and so a sequence that has backed off tries again
 _LEAST_GAIN = 1.03  # the estimates are rough
@@ -68,7 +68,9 @@ class Record:
     def chances(self, rows: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """For drafts of the (rows, depth) `levels`."""
         counts = self._counts[rows]
-        return ((counts[:, 0] + self._prior_hits) / (counts[:, 1] + _PRIOR_TRIALS))[np.arange(len(rows))[:, None], levels]
+        return ((counts[:, 0] + self._prior_hits) / (counts[:, 1] + _PRIOR_TRIALS))[
+            np.arange(len(rows))[:, None], levels
+        ]
 
     def add(self, rows: np.ndarray, levels: np.ndarray, drafted: np.ndarray, accepted: np.ndarray) -> None:
         """The drafts after a rejected one were never tried."""

@@ -8,13 +8,14 @@ published. The slots of rejected drafts are written again before they are read.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
+from autodeploy.runtime.scripts import script_of
 from autodeploy.runtime.speculation.drafter import Drafter, batch_of
 from autodeploy.runtime.speculation.policy import Costs, Record, worthwhile_counts
 
@@ -26,6 +27,15 @@ class Tally:
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+
+    def figures(self) -> dict[str, Any]:
+        counts = asdict(self)
+        return counts | {"acceptance_length": acceptance_length(counts["drafts"], counts["accepted_tokens"])}
+
+
+def acceptance_length(drafts: int, accepted_tokens: int) -> float | None:
+    """A step yields a token of the model's own after those that it accepts."""
+    return 1 + accepted_tokens / drafts if drafts else None
 
 
 class _Drafts(NamedTuple):
@@ -39,7 +49,7 @@ class _Drafts(NamedTuple):
 
 class Speculator:
     def __init__(self, drafter: Drafter, scheduler: Scheduler, limits: Limits, costs: Costs) -> None:
-        self.drafter, self._scheduler, self._costs = drafter, scheduler, costs
+        self._drafter, self._scheduler, self._costs = drafter, scheduler, costs
         self._depth, self._max_batch_size = limits.max_draft_len, limits.max_drafting_batch_size
         self._max_tokens = limits.max_logit_rows
         self._record = Record(len(scheduler.ticket), drafter.priors)
@@ -53,10 +63,11 @@ class Speculator:
         return self._drafts is not None
 
     def seat(self, seated: list[tuple[int, Sequence]]) -> None:
-        """Penalties, grammars and processors must see each token before the next is chosen."""
-        for row, (request, _) in seated:
-            params = request.params
-            self._draftable[row] = not (params.has_penalties or params.logits_processor or request.grammar)
+        """Penalties, processors, grammars and scripts must see each token before the next is chosen."""
+        for row, sequence in seated:
+            request, params = sequence.request, sequence.request.params
+            stateful = params.has_penalties or params.logits_processor or request.grammar or script_of(sequence)
+            self._draftable[row] = not stateful
 
     def would_draft(self, in_flight: Batch) -> bool:
         """Whether the next step should wait for this one's tokens, to draft after them."""
@@ -74,7 +85,7 @@ class Speculator:
         if not scheduler.tables.grow(rows, batch.positions + 1 + counts):  # a draft is never worth a preemption
             return batch
         batch.page_changes = scheduler.tables.changes(batch.page_changes)
-        counts, tokens = self.drafter.draft(rows, counts)
+        counts, tokens = self._drafter.draft(rows, counts)
         if not counts.any():
             return batch
         order = np.argsort(counts, kind="stable")
@@ -86,15 +97,18 @@ class Speculator:
         step.admitted, step.page_changes = batch.admitted, batch.page_changes
         return step
 
-    def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None, deliver: Deliver) -> None:
-        """Hand on a verifying step's results as those of so many plain steps, any of which may end a sequence."""
+    def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None, deliver: Deliver) -> float:
+        """Hand on a verifying step's results as those of so many plain steps, any of which may end a sequence.
+
+        Returns the seconds that the step's drafts were waited for.
+        """
         assert self._drafts is not None
         scheduler, (rows, counts, drafts, levels), self._drafts = self._scheduler, self._drafts, None
         firsts, offsets = (counts + 1).cumsum() - counts - 1, np.arange(drafts.shape[1])
         agree = (tokens.take(firsts[:, None] + offsets, mode="clip") == drafts) & (offsets < counts[:, None])
         accepted, had = agree.cumprod(1).sum(1), counts > 0
         self._record.add(rows, levels, counts, accepted)
-        self.drafter.accept(rows[had], counts[had], accepted[had])
+        self._drafter.accept(rows[had], counts[had], accepted[had])
         self.tally.drafts += int(had.sum())
         self.tally.drafted_tokens += int(counts.sum())
         for index in range(accepted.max() + 1):
@@ -106,6 +120,7 @@ class Speculator:
                 self.tally.accepted_tokens += len(lines)
             part = replace(batch, picks=lines, pick_rows=going, pick_tickets=batch.pick_tickets[lines])
             deliver(part, tokens[lines], None if scores is None else scores[lines])
+        return self._drafter.waited_s
 
     def _suits(self, batch: Batch) -> bool:
         """A step that reads a prompt has no time to spare."""
@@ -115,7 +130,7 @@ class Speculator:
     def _plan(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """How many tokens to draft after each row's known ones, and their levels."""
         scheduler, paging = self._scheduler, self._scheduler.tables.paging
-        offered, levels = self.drafter.offer(rows, self._depth)
+        offered, levels = self._drafter.offer(rows, self._depth)
         if not offered.any():
             return None
         known = scheduler.known[rows]
