@@ -104,7 +104,8 @@ def _start_draft(
         draft, checkpoint, with_memory_share(_draft_options(options), share), Phases(False), Peers()
     )
     rows, costs = own_limits.max_batch_size + 1, costs._replace(draft=step_cost(draft, options.device))
-    if worthwhile_counts(np.full((1, depth := options.speculative_config.max_draft_len), DraftModel.priors), depth, costs) is None:
+    depth = options.speculative_config.max_draft_len
+    if worthwhile_counts(np.full((1, depth), DraftModel.priors), depth, costs) is None:
         _log.warning("The draft model is too slow, beside the target, to save time here. It will not be used.")
     tables = PageTables(paging, num_pages, rows, own_limits.max_seq_len, own_limits.reuse_prefixes)
     drafter = functools.partial(DraftModel, runner, tables, own_limits, draft.info.vocab_size)

@@ -8,12 +8,7 @@ import torch
 
 from autodeploy import custom_ops as ops
 from support.engines import TOLERANCE, exactly, logits_of, random_prompts, small_model, start
-from support.kinds import CHUNKED, compiling, count
-
-SWITCH = 16
-LONG = {"rope_type": "longrope", "rope_theta": 1e2, "original_max_position_embeddings": SWITCH, "factor": 16.0}
-LONG |= {"short_factor": [1.0 + 0.1 * i for i in range(8)], "long_factor": [2.0 + i for i in range(8)]}
-DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e2, "factor": 4.0}
+from support.kinds import CHUNKED, DYNAMIC, SWITCH, compiling, count, long_model
 
 
 def assert_generates(llm, reference):
@@ -26,10 +21,6 @@ def assert_generates(llm, reference):
         ours = [entry[token].logprob for entry, token in zip(output.logprobs, output.token_ids, strict=True)]
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=TOLERANCE)
     assert llm.stats().prefix_hit_tokens > 0
-
-
-def long_model(model_type="phi3", **rope):
-    return small_model(model_type, rope_parameters=LONG | rope, original_max_position_embeddings=SWITCH)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,9 @@ _MAX_STALLS = 3
 _CANCEL_TIMEOUT_S = 1.0
 
 
+DRAFT_COUNTERS = ("drafts", "drafted_tokens", "accepted_tokens")
+
+
 class Load(NamedTuple):
     concurrency: int | None = None
     request_rate: float | None = None
@@ -48,6 +51,8 @@ class Trace:
     """Of one core, used by the event loop's thread: the generator and the backend's client code."""
     samples: list[dict[str, Any]] = field(default_factory=list)
     gave_up: bool = False
+    drafting: dict[str, int] = field(default_factory=dict)
+    """What the run added to those of `DRAFT_COUNTERS` that the backend has."""
 
 
 def arrivals_s(request_rate: float | None, seed: int) -> Iterator[float]:
@@ -77,7 +82,7 @@ class Driver:
         self._in_flight: dict[Record, asyncio.Timeout] = {}
         self._began_s = self._heard_s = self._clock()
         self._stalls = self._num_ended = self._num_tokens = 0
-        self._generated = self._count_generated()
+        self._generated, before = self._count_generated(), self._stats()
         trace, cpu_s = Trace([Record(one.task_id, len(one.input_ids)) for one in requests]), time.thread_time()
         queue = zip(requests, trace.records, arrivals_s(load.request_rate, seed), strict=False)
         slots = [asyncio.create_task(self._slot(queue)) for _ in requests[: load.concurrency]]
@@ -89,6 +94,7 @@ class Driver:
             if self.keep_samples:
                 trace.samples.append(self._sample())
         trace.busy_share = (time.thread_time() - cpu_s) / max(self._clock() - self._began_s, _TICK_S)
+        trace.drafting = {name: now - before[name] for name, now in self._stats().items() if name in DRAFT_COUNTERS}
         for slot in slots:
             slot.cancel()
         await asyncio.wait([finished], timeout=_CANCEL_TIMEOUT_S)

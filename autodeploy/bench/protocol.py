@@ -57,6 +57,8 @@ class Facts:
     dtype: str | None = None
     kv_cache_dtype: str | None = None
     quantization: str | None = None
+    speculation: str | None = None
+    """The kind of speculative decoding. `stats()` then counts `drafts`, `drafted_tokens` and `accepted_tokens`."""
     random_weights: bool | None = None
     max_batch_size: int | None = None
     max_num_tokens: int | None = None

@@ -11,9 +11,10 @@ from typing import Any, get_args
 from autodeploy import __version__
 from autodeploy.bench import metrics
 from autodeploy.bench.limits import CARDS, limit_tok_s, model_sizes
-from autodeploy.bench.load import Record, Status
+from autodeploy.bench.load import DRAFT_COUNTERS, Record, Status
 from autodeploy.bench.protocol import Facts, Setup
 from autodeploy.bench.runs import Plan, Run
+from autodeploy.runtime.outputs import acceptance_length
 
 Report = dict[str, Any]
 _MAX_CAUSES = 5
@@ -40,6 +41,7 @@ def build_report(plan: Plan, run: Run) -> Report:
         "request_info": metrics.request_info(good),
         "performance": performance,
         **({"streaming_metrics": metrics.streaming_metrics(good)} if run.setup.streaming else {}),
+        **({"decoding_stats": _decoding_stats(run)} if facts.speculation else {}),
         "dataset": _dataset(plan, run),
         "versions": versions(),
     }
@@ -88,11 +90,21 @@ def _warnings(run: Run, good: Sequence[Record], hit_rate: float | None) -> list[
         warnings.append(f"{hit_rate:.1%} of the prompt tokens came from a prefix cache.")
     if hit_rate is None and good:
         warnings.append("The backend reports no prefix hits, so prompts that it has seen before may flatter it.")
+    if run.facts.speculation and run.facts.random_weights:
+        warnings.append("The weights are random, so the drafts that are accepted say nothing about a real model.")
     if run.trace.busy_share > _BUSY:
         warnings.append(f"The load generator's thread was {run.trace.busy_share:.0%} busy, and may have set the pace.")
     if run.setup.streaming and (count := sum(one.deliveries == 1 < one.output_tokens for one in good)):
         warnings.append(f"{count} outputs came all at once, and are left out of the time per token.")
     return warnings
+
+
+def _decoding_stats(run: Run) -> dict[str, Any]:
+    counts = {name: run.trace.drafting.get(name) for name in DRAFT_COUNTERS}
+    drafts, drafted, accepted = (count or 0 for count in counts.values())
+    rate = accepted / drafted if drafted else None
+    figures = {"acceptance_length": acceptance_length(drafts, accepted), "draft_acceptance_rate": rate}
+    return {"mode": run.facts.speculation, **counts, **figures}
 
 
 def _world_info(facts: Facts) -> dict[str, Any]:
@@ -121,10 +133,10 @@ def _dataset(plan: Plan, run: Run) -> dict[str, Any]:
 
 
 def _limit_tok_s(plan: Plan, run: Run, good: Sequence[Record]) -> float | None:
-    """Known for 16-bit weights on one measured card, when requests never wait to arrive."""
+    """Known for 16-bit weights on one measured card, with one token a step, when requests never wait to arrive."""
     facts, card, sizes = run.facts, CARDS.get(run.facts.device or ""), model_sizes(plan.model.config)
     plain = facts.dtype in ("bfloat16", "float16") and facts.kv_cache_dtype == facts.dtype and not facts.quantization
-    if not (card and sizes and plain) or facts.tp_size > 1 or run.load.request_rate:
+    if not (card and sizes and plain) or facts.tp_size > 1 or run.load.request_rate or facts.speculation:
         return None
     lengths = [(record.input_tokens, record.output_tokens) for record in good]
     return limit_tok_s(sizes, lengths, card, concurrency=run.load.concurrency)

@@ -30,6 +30,7 @@ def _times(label: str, path: str) -> list[Row]:
 
 _LATENCY = _times("Latency", "performance.request_latency_percentiles_ms")
 _TTFT = _times("TTFT", "streaming_metrics.ttft_percentiles")
+_ACCEPTANCE = Row("Acceptance length", "decoding_stats.acceptance_length")
 _ROWS = [
     _OUTPUT,
     Row("Total tokens/s", "performance.system_total_throughput_tok_s", 1),
@@ -42,8 +43,10 @@ _ROWS = [
     *_times("TPOT", "streaming_metrics.tpot_percentiles"),
     Row("Mean concurrency", "request_info.avg_num_concurrent_requests"),
     Row("Prefix hit rate", "performance.prefix_hit_rate", style=".1%"),
+    _ACCEPTANCE,
+    Row("Drafted tokens accepted", "decoding_stats.draft_acceptance_rate", style=".1%"),
 ]
-_SWEEP_ROWS = [_OUTPUT, _PER_USER, _LATENCY[1], _LATENCY[2], _TTFT[1]]
+_SWEEP_ROWS = [_OUTPUT, _PER_USER, _LATENCY[1], _LATENCY[2], _TTFT[1], _ACCEPTANCE]
 
 
 def lookup(report: Report, path: str) -> Any:

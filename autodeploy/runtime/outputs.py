@@ -48,3 +48,8 @@ class RequestOutput:
     finished: bool
     cached_tokens: int = 0
     """Prompt tokens that were found in the cache."""
+
+
+def acceptance_length(drafts: int, accepted_tokens: int) -> float | None:
+    """A step yields a token of the model's own after those that it accepts."""
+    return 1 + accepted_tokens / drafts if drafts else None

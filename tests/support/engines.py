@@ -176,9 +176,10 @@ class HashEngine:
     """The real runtime, around a model whose logits are a hash of everything that it reads from the pages.
 
     It has a layer for each of `windows`. `on_step(step)` and `on_head(lines)` run on the engine's thread, in each step.
+    `speculate(rig)` makes its `Speculator`.
     """
 
-    def __init__(self, windows=(None,), num_pages=64, **limits):
+    def __init__(self, windows=(None,), num_pages=64, speculate=lambda rig: None, **limits):
         self.windows, self.on_step, self.on_head = windows, lambda step: None, lambda lines: None
         self._layout = CacheLayout(tuple(LayerCache(1, 1, 1, window) for window in windows), torch.int64)
         limits = {"max_batch_size": 4, "max_num_tokens": 16, "page_size": 4} | limits
@@ -187,14 +188,14 @@ class HashEngine:
 
         device, num_rows, length = torch.device("cpu"), self.limits.max_batch_size + 1, self.limits.max_seq_len
         program = Program(self._body, [1], self._head, REFERENCES[sample], self._layout, HASH_VOCAB, HASH_VOCAB, device)
-        runner = Runner(program, self.limits)
+        runner = self.runner = Runner(program, self.limits)
         runner.allocate(num_pages + 1, length)
         with runner.on_device():
             for cache in runner.caches:
                 cache.fill_(_POISON)
         self.tables = PageTables(paging, num_pages + 1, num_rows, length, self.limits.reuse_prefixes)
         self.scheduler = Scheduler(self.limits, self.tables, HASH_VOCAB)
-        self.engine = Engine(runner, self.scheduler, self.limits)
+        self.engine = Engine(runner, self.scheduler, self.limits, speculator=speculate(self))
         self._intake = Intake(ModelInfo(HASH_VOCAB, None, (HASH_EOS,), torch.float32), None, length, lowered=False)
         self.logits = functools.partial(hash_logits, windows)
 

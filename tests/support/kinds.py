@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from autodeploy import llm
+from support.engines import small_model
 
 CHUNKED = {
     "max_num_tokens": 7,
@@ -11,6 +12,14 @@ CHUNKED = {
     "cuda_graph_config": {},
     "kv_cache_config": {"tokens_per_block": 2},
 }
+SWITCH = 16
+LONG = {"rope_type": "longrope", "rope_theta": 1e2, "original_max_position_embeddings": SWITCH, "factor": 16.0}
+LONG |= {"short_factor": [1.0 + 0.1 * i for i in range(8)], "long_factor": [2.0 + i for i in range(8)]}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e2, "factor": 4.0}
+
+
+def long_model(model_type="phi3", **rope):
+    return small_model(model_type, rope_parameters=LONG | rope, original_max_position_embeddings=SWITCH)
 
 
 @contextmanager

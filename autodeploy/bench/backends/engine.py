@@ -43,13 +43,14 @@ class EngineBackend:
 
 
 def _facts(llm: LLM) -> Facts:
-    options, cache = llm.options, llm.options.kv_cache_config
+    options, cache, drafts = llm.options, llm.options.kv_cache_config, llm.options.speculative_config
     return Facts(
         version=__version__,
         device=device_name(options.device),
         dtype=dtype_name(options.dtype),
         kv_cache_dtype=dtype_name(options.dtype) if cache.dtype == "auto" else cache.dtype,
         quantization=options.quantization,
+        speculation=drafts and drafts.decoding_type,
         tp_size=options.world_size or 1,
         ep_size=options.moe_expert_parallel_size or 1,
         random_weights=options.skip_loading_weights,
@@ -65,6 +66,7 @@ def _facts(llm: LLM) -> Facts:
             "tokens_per_block": cache.tokens_per_block,
             "num_pages": llm.stats().num_pages,
             "cuda_graph_config": options.cuda_graph_config and dataclasses.asdict(options.cuda_graph_config),
+            **(dataclasses.asdict(drafts) if drafts else {}),
         },
         startup_s=dict(llm.startup_seconds),
     )

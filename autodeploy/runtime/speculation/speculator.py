@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodeploy.runtime.config import Limits
+from autodeploy.runtime.outputs import acceptance_length
 from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
 from autodeploy.runtime.scripts import script_of
 from autodeploy.runtime.speculation.drafter import Drafter, batch_of
@@ -31,11 +32,6 @@ class Tally:
     def figures(self) -> dict[str, Any]:
         counts = asdict(self)
         return counts | {"acceptance_length": acceptance_length(counts["drafts"], counts["accepted_tokens"])}
-
-
-def acceptance_length(drafts: int, accepted_tokens: int) -> float | None:
-    """A step yields a token of the model's own after those that it accepts."""
-    return 1 + accepted_tokens / drafts if drafts else None
 
 
 class _Drafts(NamedTuple):
@@ -71,15 +67,18 @@ class Speculator:
 
     def would_draft(self, in_flight: Batch) -> bool:
         """Whether the next step should wait for this one's tokens, to draft after them."""
-        if not self._suits(in_flight):
+        scheduler, sampled = self._scheduler, in_flight.num_sampled
+        if not 0 < len(scheduler.sequences) <= self._max_batch_size:
             return False
-        rows = in_flight.pick_rows[self._scheduler.ticket[in_flight.pick_rows] == in_flight.pick_tickets]
-        return bool(len(rows)) and self._plan(rows) is not None
+        rows = in_flight.pick_rows[:sampled]
+        rows = rows[scheduler.ticket[rows] == in_flight.pick_tickets[:sampled]]
+        return len(rows) == len(scheduler.sequences) and self._plan(rows) is not None
 
     def extend(self, batch: Batch) -> Batch:
         """The step just scheduled, with drafts if they are worth their cost. No token may be in flight."""
         scheduler, rows = self._scheduler, batch.rows
-        if not self._suits(batch) or (plan := self._plan(rows)) is None:
+        busy = len(scheduler.sequences) > self._max_batch_size or batch.chunks is not None or batch.targets is not None
+        if busy or (plan := self._plan(rows)) is None:
             return batch
         counts, levels = plan
         if not scheduler.tables.grow(rows, batch.positions + 1 + counts):  # a draft is never worth a preemption
@@ -121,11 +120,6 @@ class Speculator:
             part = replace(batch, picks=lines, pick_rows=going, pick_tickets=batch.pick_tickets[lines])
             deliver(part, tokens[lines], None if scores is None else scores[lines])
         return self._drafter.waited_s
-
-    def _suits(self, batch: Batch) -> bool:
-        """A step that reads a prompt has no time to spare."""
-        few = len(self._scheduler.sequences) <= self._max_batch_size
-        return few and batch.chunks is None and batch.targets is None
 
     def _plan(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """How many tokens to draft after each row's known ones, and their levels."""
