@@ -1,11 +1,14 @@
 """The caller's side of a request: waiting, streaming and cancelling, from any thread or event loop."""
 
 import asyncio
+import functools
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from autodeploy.errors import EngineError
 from autodeploy.runtime.outputs import CompletionOutput, RequestOutput
@@ -62,6 +65,11 @@ class RequestHandle:
         if self._prompt_ids is None:
             self._prompt_ids = self._request.prompt.tolist()
         return self._prompt_ids
+
+    @functools.cached_property
+    def encoder_prompt_token_ids(self) -> list[int] | None:
+        source = self._request.source
+        return source.data.tolist() if source and isinstance(source.data, np.ndarray) else None
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -160,8 +168,8 @@ class RequestHandle:
         if request.error is not None:  # read last, or a failure could pass for a cancel
             raise EngineError(str(request.error)) from request.error.__cause__
         finished = outputs[-1].finish_reason is not None and all(output.finish_reason for output in outputs)
-        cached_tokens = request.cached_tokens or 0
-        return RequestOutput(request.id, self.prompt, self.prompt_token_ids, outputs, finished, cached_tokens)
+        rest = (request.cached_tokens or 0, self.encoder_prompt_token_ids if request.source else None)
+        return RequestOutput(request.id, self.prompt, self.prompt_token_ids, outputs, finished, *rest)
 
     def _output(self, completion: Completion) -> CompletionOutput:
         params, reason = self._request.params, completion.finish_reason  # read first: then no token can follow

@@ -48,6 +48,8 @@ class RequestOutput:
     finished: bool
     cached_tokens: int = 0
     """Prompt tokens that were found in the cache."""
+    encoder_prompt_token_ids: list[int] | None = None
+    """The text that the model's encoder read, if it read one. `prompt_token_ids` are then the decoder's."""
 
 
 def acceptance_length(drafts: int, accepted_tokens: int) -> float | None:
