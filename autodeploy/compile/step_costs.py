@@ -30,9 +30,9 @@ def step_cost(model: CompiledModel, device: torch.device) -> StepCost:
     speeds, experts, share = _SPEEDS[device.type], set[Recipe](), 0.0
     for node in model.nodes:
         if node.target in (ops.moe, ops.expert_linear):
-            own = {model.recipes[x.target] for x in node.all_input_nodes if x.op == "get_attr"}
+            own = {model.recipes[str(x.target)] for x in node.all_input_nodes if x.op == "get_attr"}
             if stacks := [recipe for recipe in own if len(recipe.shape) == 3]:
-                share = min(node.args[1].meta["spec"].shape[-1] / stacks[0].shape[0], 1.0)
+                share = min(node.all_input_nodes[1].meta["spec"].shape[-1] / stacks[0].shape[0], 1.0)
                 experts.update(own)
     dense = set(model.recipes.values()) - experts
     dense_s, experts_s = (sum(recipe.nbytes for recipe in part) / speeds.bytes_per_s for part in (dense, experts))

@@ -9,8 +9,11 @@ import torch
 from autodeploy import OptionError
 from autodeploy.bench.backends import closing, load_backend
 from autodeploy.bench.load import Driver, Load
+from autodeploy.bench.model import open_model
 from autodeploy.bench.options import options_for
 from autodeploy.bench.protocol import Request, Setup
+from autodeploy.bench.report import build_report
+from autodeploy.bench.runs import Plan, Run
 from support import vocabularies
 from support.tiny_models import tiny_model
 
@@ -104,3 +107,17 @@ def test_each_section_of_reproduce_runs(tiny, arguments, rows):
     table = [line for line in result.stdout.splitlines() if line.startswith("|")]
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(table) == rows + 2 and len({line.count("|") for line in table}) == 1
+
+
+def test_the_report_gives_the_acceptance_length_of_the_measured_requests(tiny):
+    looping = [Request([7] * 30, 40), Request([9, 8] * 15, 40)]
+    options = {"device": "cpu", "verbose": False, "speculative_config": {"decoding_type": "NGram"}}
+    setup, loop = Setup("tiny", str(tiny[0]), options), asyncio.new_event_loop()
+    with closing(load_backend("autodeploy")(setup)) as backend:
+        for _ in range(2):
+            trace = loop.run_until_complete(Driver(backend, 60).run(looping, Load(concurrency=1)))
+        stats, run = backend.stats(), Run("autodeploy", setup, Load(), looping, backend.facts, trace)
+    loop.close()
+    figures = build_report(Plan(open_model(str(tiny[0])), [], "loops"), run)["decoding_stats"]
+    assert figures["mode"] == "NGram" and 0 < 2 * figures["drafts"] == stats["drafts"]
+    assert figures["acceptance_length"] == stats["acceptance_length"]

@@ -53,8 +53,8 @@ def with_draft_model(depth=3, batch=4, period=0, costs=FREE, **own):
     def speculate(rig):
         limits = {"max_batch_size": batch, "page_size": rig.limits.page_size, "num_pages": 400} | own
         with NoisyModel(rig.windows, **limits) as draft:
-            draft.period, rig.draft = period, draft
-        drafter = DraftModel(draft.runner, draft.tables, draft.limits, HASH_VOCAB, rig.scheduler, costs)
+            draft.period, rig.draft, runner = period, draft, draft.engine._runner
+        drafter = DraftModel(runner, draft.tables, draft.limits, HASH_VOCAB, rig.scheduler, costs)
         return Speculator(drafter, rig.scheduler, rig.limits, costs)
 
     return {"speculate": speculate, "max_draft_len": depth, "max_drafting_batch_size": batch}

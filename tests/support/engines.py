@@ -188,7 +188,7 @@ class HashEngine:
 
         device, num_rows, length = torch.device("cpu"), self.limits.max_batch_size + 1, self.limits.max_seq_len
         program = Program(self._body, [1], self._head, REFERENCES[sample], self._layout, HASH_VOCAB, HASH_VOCAB, device)
-        runner = self.runner = Runner(program, self.limits)
+        runner = Runner(program, self.limits)
         runner.allocate(num_pages + 1, length)
         with runner.on_device():
             for cache in runner.caches:
