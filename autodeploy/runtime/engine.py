@@ -108,8 +108,8 @@ class Engine:
         if self._failure is not None:  # the scheduler stays as it was when the engine ended
             occupancy = (0, 0, 0)
         tokens = (scheduler.prompt_tokens, scheduler.prefix_hit_tokens, self._delivery.generated_tokens)
-        steps = (scheduler.preemptions, self._steps, step_ms, host_ms)
-        return Stats(*occupancy, pool.capacity, *tokens, *steps, scheduler.sources.num_encoded, **self._tally.figures())
+        counts = (*occupancy, pool.capacity, *tokens, scheduler.preemptions, self._steps)
+        return Stats(*counts, step_ms, host_ms, scheduler.sources.num_encoded, **self._tally.figures())
 
     @property
     def ended_cleanly(self) -> bool:

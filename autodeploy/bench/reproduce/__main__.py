@@ -16,9 +16,11 @@
     sampling  `short` with sampling, and with detokenising, against greedy (qwen3-0.6b)
     soak      100,000 varied requests, a fifth of them cancelled (qwen3-0.6b)
     cpu       against transformers' `generate` on the CPU (SmolLM2-135M-Instruct, from the Hub)
+    lookup    n-gram speculation against none, on the CPU (SmolLM2-135M-Instruct and 360M-Instruct, from the Hub)
+    drafts    what a step with drafts costs, with lookup and with llama-3.2-1b as the draft model (llama-3.1-8b)
 
 `--model` replaces a section's models. It takes a reference name, a Hub id or any folder with a config.json; only `cpu`
-reads real weights. `--set max_num_tokens=16384` sets an
+and `lookup` read real weights. `--set max_num_tokens=16384` sets an
 option of `LLM`, for experiments: that departs from the method, and the output says so.
 
 Each engine has its own process. When one fails the others still run, and the exit status is 1.
@@ -35,7 +37,7 @@ import yaml
 
 from autodeploy.bench.child import run_in_child
 from autodeploy.bench.reference import DESIGNS, OTHERS, TUNED, WORKLOADS
-from autodeploy.bench.reproduce import cpu, designs, host, rates, soak, starts
+from autodeploy.bench.reproduce import cpu, designs, host, rates, soak, speculation, starts
 from autodeploy.bench.reproduce.job import Job, print_row
 from autodeploy.errors import AutoDeployError
 from autodeploy.validation import choice
@@ -59,6 +61,8 @@ SECTIONS = {
     "sampling": Section(rates.measure_sampling, rates.SAMPLING_COLUMNS, ("qwen3-0.6b",)),
     "soak": Section(soak.measure, soak.COLUMNS, ("qwen3-0.6b",)),
     "cpu": Section(cpu.measure, cpu.COLUMNS, ("HuggingFaceTB/SmolLM2-135M-Instruct",)),
+    "lookup": Section(speculation.measure_lookup, speculation.LOOKUP_COLUMNS, speculation.REAL_MODELS),
+    "drafts": Section(speculation.measure_costs, speculation.COST_COLUMNS, ("llama-3.1-8b",)),
 }
 
 

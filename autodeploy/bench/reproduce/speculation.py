@@ -19,6 +19,7 @@ COST_COLUMNS = (
     *("Model", "Drafter", "Batch", "Context", "Plain step, ms"),
     *("With drafts, ms", "Its tokens", "In plain steps", "Rate if none is accepted"),
 )
+REAL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 EDIT = (
     "The lighthouse at Port Marren was built in 1874, after two cargo ships ran aground on the same reef within a "
     "month. Its tower is made of granite from a quarry nine miles inland, and it stands forty metres above the sea. "
