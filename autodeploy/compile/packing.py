@@ -14,17 +14,16 @@ from autodeploy.compile.model import CompiledModel, Spec
 from autodeploy.custom_ops.rounding import round_to_fp8
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.graph import LINEAR, SLICE, arguments, aten
-from autodeploy.weights.recipes import Derived, Form, Packed, Quantised, Recipe, Rows
+from autodeploy.weights.recipes import LEAST_GROUP, Derived, Form, Packed, Quantised, Recipe, Rows
 from autodeploy.weights.rows import Untraceable, quantised_in, rows_of
 from autodeploy.weights.slicing import narrow
 
 _FP8 = Form("fp8", rounds_inputs=True)
-_LEAST_GROUP = 16  # what the kernels take
 
 
 def feature_unit(recipes: Mapping[str, Recipe]) -> int:
     """Sharding should cut a product's inputs at multiples of this."""
-    return _LEAST_GROUP if any(quantised_in(tuple(recipes.values()))) else 1
+    return LEAST_GROUP if any(quantised_in(tuple(recipes.values()))) else 1
 
 
 def keep_packed(model: CompiledModel) -> CompiledModel:
@@ -62,12 +61,14 @@ def _form(rows: Rows, width: int) -> Form | None:
     if not isinstance(source := rows.source, Quantised):
         return None
     form, start = source.form, rows.column
+    if form.group == 1:
+        raise Untraceable("has a scale for each input, not for each output")
     if form.order and width != source.shape[-1]:
         raise Untraceable("is in act-order, so its inputs cannot be split between ranks. Use world_size=1")
     group = None
     if form.group and start // form.group != (start + width - 1) // form.group:
         group = math.gcd(start, form.group)
-    if (group or 0) % _LEAST_GROUP or (form.kind != "fp8" and (start % 2 or width % 2)):
+    if (group or 0) % LEAST_GROUP or (form.kind != "fp8" and (start % 2 or width % 2)):
         raise Untraceable(f"would be cut at input {start or width}, inside a group. Use another world_size")
     return dataclasses.replace(form, group=group)
 

@@ -49,6 +49,8 @@ class ModelInfo:
     context_length: int | None
     eos_token_ids: tuple[int, ...]
     dtype: torch.dtype
+    quantization: str | None = None
+    """The checkpoint's method, or else what it is quantised to on loading."""
 
     def resolve_length(self, max_seq_len: int | None, default_limit: int) -> int:
         if max_seq_len is None:

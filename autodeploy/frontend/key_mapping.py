@@ -1,9 +1,10 @@
 """Recipes for a model's parameters, by transformers' own mapping from checkpoint keys."""
 
 import copy
+import dataclasses
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from autodeploy.errors import ModelLoadError, UnsupportedModelError, first_line
+from autodeploy.frontend.quantised import dequantising_recipes, quantise_random
+from autodeploy.frontend.schemes import SUPPORTED
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.recipes import Random, Recipe, Stored, derive
 
@@ -24,7 +27,8 @@ def _tied_names(model: Any) -> dict[str, str]:
 
 def random_recipes(model: Any) -> dict[str, Recipe]:
     """Weights that keep activations near 1 and tokens distinct, so that a router spreads them over its experts."""
-    tied, recipes = _tied_names(model), {}
+    tied = _tied_names(model)
+    recipes: dict[str, Recipe] = {}
     embeddings = {f"{path}.weight" for path, m in model.named_modules() if isinstance(m, torch.nn.Embedding)}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name.endswith("bias") or parameter.ndim < 2:
@@ -33,7 +37,8 @@ def random_recipes(model: Any) -> dict[str, Recipe]:
             mean, std = 0.0, 1.0 if name in embeddings - {*tied, *tied.values()} else 0.5 / parameter.shape[-1] ** 0.5
         seed = zlib.crc32(tied.get(name, name).encode())
         recipes[name] = Random(tuple(parameter.shape), parameter.dtype, seed, mean, std)
-    return dict(recipes)
+    quantise_random(model, recipes)
+    return recipes
 
 
 def own_recipes(model: Any) -> dict[str, Recipe]:
@@ -53,18 +58,23 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
     converters = [t for t in transforms if isinstance(t, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
+    quantised, parts = dequantising_recipes(model, checkpoint)
+
+    def read(key: str, dtype: torch.dtype) -> Recipe:
+        return dataclasses.replace(quantised[key], dtype=dtype) if key in quantised else _stored(checkpoint, key, dtype)
+
     recipes: dict[str, Recipe] = {}
     groups: dict[str, list[tuple[str, str]]] = {}
-    for key in sorted(checkpoint, key=dot_natural_key):
+    for key in sorted(checkpoint.keys() - parts | quantised.keys(), key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
         if name in state and pattern is None:
-            recipes[name] = _stored(checkpoint, key, state[name].dtype)
+            recipes[name] = read(key, state[name].dtype)
         elif name in state:
             groups.setdefault(name, []).append((key, pattern))
     for name, sources in groups.items():
-        recipes |= _converted(model, name, state[name], sources, by_pattern[sources[0][1]], checkpoint)
+        recipes |= _converted(model, name, state[name], sources, by_pattern[sources[0][1]], read)
     for name, partner in _tied_names(model).items():
         for one, other in ((name, partner), (partner, name)):
             if one not in recipes and other in recipes:
@@ -86,7 +96,10 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
 def _stored(checkpoint: Checkpoint, key: str, dtype: torch.dtype) -> Stored:
     tensor = checkpoint[key]
     if dtype.is_floating_point and (not tensor.is_floating_point() or tensor.element_size() < 2):
-        raise UnsupportedModelError(f"The tensor {key} is quantised ({tensor.dtype}). Use a 16-bit checkpoint.")
+        raise UnsupportedModelError(
+            f"The tensor {key} is quantised ({tensor.dtype}), and no quantization_config explains it. "
+            f"Use a checkpoint in {SUPPORTED}."
+        )
     return Stored(tuple(tensor.shape), dtype, key)
 
 
@@ -107,12 +120,17 @@ class _Recorder(TorchDispatchMode):
 
 
 def _converted(
-    model: Any, name: str, target: torch.Tensor, sources: list[tuple[str, str]], converter: Any, checkpoint: Checkpoint
+    model: Any,
+    name: str,
+    target: torch.Tensor,
+    sources: list[tuple[str, str]],
+    converter: Any,
+    read: Callable[..., Recipe],
 ) -> dict[str, Recipe]:
     _require_whole_series([key for key, _ in sources], len(target))
     converter, recorder = copy.deepcopy(converter), _Recorder()
     for key, pattern in sources:
-        recipe = _stored(checkpoint, key, target.dtype)
+        recipe = read(key, target.dtype)
         tensor = torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")
         recorder.recipes[tensor] = recipe
         converter.add_tensor(name, key, pattern, lambda tensor=tensor: tensor)

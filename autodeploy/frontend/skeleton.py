@@ -22,6 +22,7 @@ from autodeploy.errors import (
 )
 from autodeploy.frontend.info import ModelInfo, ModelSource
 from autodeploy.frontend.rotary import stretched_context
+from autodeploy.frontend.schemes import method_of, quantisation_of, settings_beside, stated_settings
 from autodeploy.weights.checkpoint import Checkpoint, read_json
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -58,17 +59,21 @@ def load_config(source: ModelSource) -> Any:
         for name in overrides:
             if name in ("dtype", "torch_dtype"):
                 raise OptionError(f"model_kwargs cannot set {name}. Use the option dtype.")
-            if not hasattr(config, name):
+            if not hasattr(config, name) and name != "quantization_config":
                 raise unknown_name("model_kwargs key", name, config.to_dict())
         # Built again from the file, so that fields which derive from the changed ones follow them.
         return type(config).from_dict(_merged(type(config).get_config_dict(source.folder)[0], overrides))
 
     try:
-        return load(**source.model_kwargs)
+        config = load(**source.model_kwargs)
     except AutoDeployError:
         raise
     except Exception as error:
         raise ModelLoadError(f"The model's config is invalid: {' '.join(str(error).split())}") from error
+    stated = stated_settings(config) or "quantization_config" in source.model_kwargs
+    if not stated and (settings := settings_beside(source.folder)):
+        config.quantization_config = settings
+    return config
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -105,11 +110,6 @@ def model_class(config: Any, trust_remote_code: bool) -> Any:
 
 
 def _require_causal_lm(config: Any, class_names: list[str], known: bool) -> None:
-    if quantisation := getattr(config, "quantization_config", None):
-        method = (quantisation if isinstance(quantisation, dict) else quantisation.to_dict()).get("quant_method")
-        raise UnsupportedModelError(
-            f"This checkpoint is quantised ({method}), which is not supported. Use a 16-bit one."
-        )
     classes = [getattr(transformers, name, None) for name in class_names]
     generates = not classes or any(kind is None or kind.can_generate() for kind in classes)
     if not generates or not known:
@@ -138,6 +138,7 @@ def build_skeleton(source: ModelSource, checkpoint: Checkpoint) -> Any:
 
 def _from_config(source: ModelSource, checkpoint: Checkpoint) -> Any:
     config = load_config(source)
+    quantisation_of(config)  # refuses an unknown format
     kind = model_class(config, source.trust_remote_code)
     _require_causal_lm(config, config.architectures or [], known=kind is not None)
     is_auto = hasattr(kind, "from_config")
@@ -160,6 +161,20 @@ def _from_config(source: ModelSource, checkpoint: Checkpoint) -> Any:
     return model.eval()
 
 
+def _require_plain(model: Any) -> None:
+    """A quantiser has put layers of its own in a loaded model, or tensors of its own in its layers."""
+    packed = (p for p in model.parameters() if p.element_size() == 1 or type(p.data) is not torch.Tensor)
+    if settings := stated_settings(model.config):
+        how = method_of(settings if isinstance(settings, dict) else settings.to_dict())
+    elif (odd := next(packed, None)) is not None:
+        how = str(odd.dtype) if odd.element_size() == 1 else type(odd.data).__name__
+    else:
+        return
+    raise UnsupportedModelError(
+        f"This model is quantised ({how}) and already loaded, which is not supported. Give its id or folder instead."
+    )
+
+
 def _hollow_copy(source: ModelSource) -> Any:
     """A copy of the user's own object, so that their changes to it are compiled and ours do not reach it."""
     model = source.model
@@ -168,6 +183,7 @@ def _hollow_copy(source: ModelSource) -> Any:
     if source.model_kwargs:
         raise OptionError("model_kwargs cannot change a model that is already built. Give its id or folder instead.")
     _require_causal_lm(model.config, [type(model).__name__], known=True)
+    _require_plain(model)
     if not source.random_weights and any(parameter.is_meta for parameter in model.parameters()):
         raise ModelLoadError("This model has weights that are offloaded or not loaded. Give its id or folder instead.")
     own, dtype = model.dtype, source.dtype or model.dtype
@@ -207,4 +223,5 @@ def describe(model: Any, source: ModelSource) -> ModelInfo:
         context_length=stretched_context(model) or next((x for x in lengths if isinstance(x, int) and x > 0), None),
         eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < len(embedding)})),
         dtype=embedding.dtype,
+        quantization=quantisation.method if (quantisation := quantisation_of(model.config)) else source.quantization,
     )

@@ -7,6 +7,9 @@ import torch
 
 from autodeploy.custom_ops.quantised import FP8, Kind
 
+LEAST_GROUP = 16
+"""The kernels take groups of any multiple of this many columns."""
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.weights.recipes import Derived, Quantised, Recipe, Rows
+from autodeploy.weights.slicing import transposed
 
 aten = torch.ops.aten
 _COPIES = (aten.clone, aten.contiguous, aten.to, aten._to_copy, aten.alias, aten.detach)
@@ -35,6 +36,8 @@ def rows_of(recipe: Recipe) -> list[Rows]:
     tracer = _Tracer()
     traced = tracer.trace(recipe)
     if traced.axis != len(recipe.shape) - 1:
+        traced = tracer.trace(_turned(recipe))
+    if traced.axis != len(recipe.shape) - 1:
         raise Untraceable("is quantised along its other axis")
     ids, rows = traced.ids.flatten().numpy(), []
     for run in _even_runs(ids):
@@ -42,6 +45,20 @@ def rows_of(recipe: Recipe) -> list[Rows]:
         start, last = (int(number) % (1 << _ROW_BITS) for number in (run[0], run[-1]))
         rows.append(Rows(source, matrix, start, last + 1, int(run[1] - run[0]) if len(run) > 1 else 1, column))
     return rows
+
+
+def _turned(value: Any) -> Any:
+    """The same values, from FP8 matrices that are read along their other axis. Their scales cover blocks of both."""
+    if isinstance(value, tuple):
+        return tuple(map(_turned, value))
+    if isinstance(value, Derived):
+        return dataclasses.replace(value, args=_turned(value.args))
+    if not isinstance(value, Quantised) or (value.form.kind, value.layout) != ("fp8", "rows") or not value.scales:
+        return value
+    (height, width), codes = value.shape[-2:], transposed(value.codes)
+    scales = transposed(value.scales) if len(value.scales.shape) > 1 else value.scales
+    form = dataclasses.replace(value.form, group=None if value.block == height else value.block)
+    return transposed(Quantised(codes.shape, value.dtype, form, "rows", codes, scales, block=value.form.group or width))
 
 
 def in_chunks(rows: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:

@@ -72,6 +72,12 @@ def _narrow_inputs(recipe: Derived, axis: int, start: int, end: int) -> tuple[An
     return None
 
 
+def transposed(recipe: Recipe) -> Recipe:
+    """With its last two axes swapped."""
+    *stack, height, width = recipe.shape
+    return Derived((*stack, width, height), recipe.dtype, aten.transpose.int, (recipe, -2, -1))
+
+
 def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
