@@ -32,11 +32,12 @@ def dequantising_recipes(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, 
     quantisation, reader, recipes = quantisation_of(model.config), _Reader(checkpoint, model.dtype), {}
     prefix = f"{model.base_model_prefix}."
     inputs_first = {path.removeprefix(prefix) for path, module in model.named_modules() if isinstance(module, Conv1D)}
+    as_linear = quantisation and quantisation.method in ("gptq", "awq", "modelopt")  # they turn a Conv1D round
     for key in checkpoint if quantisation else ():
         assert quantisation
         if found := reader.read(key, quantisation):
             name, recipe = found
-            flips = key.endswith(".qweight") and key.rpartition(".")[0].removeprefix(prefix) in inputs_first
+            flips = as_linear and key.rpartition(".")[0].removeprefix(prefix) in inputs_first
             recipes[name] = transposed(recipe) if flips else recipe
     own, layers = model.state_dict(), {key.removesuffix(".weight") for key in recipes}
     for key in sorted(checkpoint.keys() - reader.used - own.keys()):

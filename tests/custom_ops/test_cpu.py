@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from autodeploy import custom_ops as ops
+from autodeploy.custom_ops import cpu
 from autodeploy.custom_ops.cpu import pack
+from autodeploy.custom_ops.quantised import FP8, QuantisedMatrix
 
 WEIGHTS = {
     "float32": lambda x: x,
@@ -31,3 +33,20 @@ def test_packed_experts_give_the_same_products():
     weights, x, experts = torch.randn(4, 9, 16).bfloat16().float(), torch.randn(30, 16), torch.randint(4, (30, 2))
     want = ops.expert_linear(x.double(), experts, weights.double())
     assert_as_exact_as_float32(ops.REFERENCES[ops.expert_linear](x, experts, pack(weights)), want)
+
+
+@pytest.mark.parametrize("group", [16, 48, 80])
+@pytest.mark.parametrize("kind", ["fp8", "int4", "mxfp4"])
+def test_a_quantised_matrix_gives_the_same_product_in_tiles(kind, group, monkeypatch):
+    monkeypatch.setattr(cpu, "_TILE_VALUES", 1000)
+    codes, groups = (
+        torch.randint(256, (3, 37, 80 if kind == "fp8" else 40), dtype=torch.uint8),
+        (3, 37, -(-80 // group)),
+    )
+    codes = codes.masked_fill(codes & 127 == 127, 1).view(FP8) if kind == "fp8" else codes  # no NaN
+    scales = torch.randint(120, 130, groups, dtype=torch.uint8) if kind == "mxfp4" else torch.rand(groups).half()
+    zeros = torch.randint(16, groups, dtype=torch.uint8) if (kind, group) == ("int4", 48) else None
+    stack = QuantisedMatrix(kind, codes, scales, group, zeros, torch.randperm(80), rounds_inputs=group == 80)
+    x, bias = torch.randn(1, 19, 80), torch.randn(37)
+    want = torch.nn.functional.linear(x, stack[1], bias)
+    assert_as_exact_as_float32(torch.nn.functional.linear(x, pack(stack)[1], bias), want)

@@ -1,0 +1,59 @@
+"""Quantised weights shard, and stay packed."""
+
+import numpy as np
+import pytest
+
+from autodeploy.errors import UnsupportedModelError
+from support import quantisers as q
+from support.engines import assert_follows, small_model, start
+from support.ranks import scores
+
+pytestmark = pytest.mark.slow
+CPU = {"device": "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "writer", "layers", "meshes"),
+    [
+        ("llama", q.gptq(), q.LAYERS, [(2, 1), (3, 1)]),
+        ("qwen2", q.awq(), r".*(q|o|up|down)_proj\.weight", [(4, 1)]),
+        ("qwen3_moe", q.compressed_fp8(24, 32), q.LAYERS, [(2, 1), (3, 3)]),
+        ("mixtral", q.compressed_int4(symmetric=False), q.LAYERS, [(4, 2)]),
+        ("gpt_oss", q.mxfp4(), r".*experts\.(gate_up|down)_proj", [(4, 1), (2, 2)]),
+    ],
+)
+def test_a_checkpoint(model_type, writer, layers, meshes, tmp_path, workers, monkeypatch):
+    """96 features in groups of 32 are cut inside a group by 2 and by 4 ranks."""
+    model, compiled = small_model(model_type), q.watch_compiling(monkeypatch)
+    model.save_pretrained(tmp_path)
+    whole = q.count_values(tmp_path, layers)
+    plain = q.save_quantised(model, tmp_path, writer, layers)
+    for size, ep in meshes:
+        with start(tmp_path, world_size=size, moe_expert_parallel_size=ep, **CPU) as llm:
+            assert_follows(plain, llm, lengths=(3, 20), new_tokens=2)
+        counts = list(map(q.packed_values, compiled[-1]))
+        assert whole <= sum(counts) <= 1.15 * whole and max(counts) <= whole * (1 / size + 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "writer", "words"),
+    [
+        ({}, q.gptq(seed_of=len), "act-order, so its inputs cannot be split"),
+        ({"head_dim": 12}, q.awq(), "would be cut at input 24, inside a group"),
+    ],
+)
+def test_a_cut_that_cannot_be_made(changes, writer, words, tmp_path, workers):
+    q.save_quantised(small_model("llama", **changes), tmp_path, writer)
+    with pytest.raises(UnsupportedModelError, match=words):
+        start(tmp_path, world_size=2, **CPU)
+
+
+def test_a_loaded_model_is_quantised_by_each_rank(tmp_path, workers, monkeypatch):
+    model, compiled = small_model("qwen3_moe"), q.watch_compiling(monkeypatch)
+    model.save_pretrained(tmp_path)
+    results = []
+    for given in (tmp_path, model):
+        with start(given, quantization="fp8", world_size=2, **CPU) as llm:
+            results.append(scores(llm))
+        assert sum(map(q.packed_values, compiled[-1])) == q.count_values(tmp_path)
+    np.testing.assert_allclose(results[0][1], results[1][1], rtol=0, atol=1e-5)
