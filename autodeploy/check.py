@@ -61,6 +61,7 @@ class _Case(NamedTuple):
     prompt_length: int
     wanted: torch.Tensor  # (positions, 1 + _TOP): the next token, then our likeliest
     ours: torch.Tensor
+    encoder_input: torch.Tensor | None
 
 
 def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int = 400, **options: Any) -> CheckResult:
@@ -79,14 +80,14 @@ def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int
             prompts, params = _requests(llm, sequences, prompt_length)
             generated = llm.generate(prompts, params, use_tqdm=False)
             scored = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=_TOP), use_tqdm=False)
-            cases = list(map(_case, generated, scored))
+            cases = list(map(_case, prompts, generated, scored))
 
     from autodeploy.frontend.reference import reference_logprobs
 
     source = ModelSource(
         find_model(model, chosen.revision), torch.float32, chosen.trust_remote_code, chosen.model_kwargs
     )
-    inputs = [(case.tokens, case.wanted) for case in cases]
+    inputs = [(case.tokens, case.wanted, case.encoder_input) for case in cases]
     with phases("transformers in float32", len(cases)) as advance:
         (reference,) = reference_logprobs(source, chosen.device, ["eager"], inputs, advance)
     peers = []
@@ -104,26 +105,41 @@ def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int
     return CheckResult(chosen.dtype, comparisons)
 
 
-def _requests(llm: LLM, count: int, longest: int) -> tuple[list[list[int]], list[SamplingParams]]:
+def _requests(llm: LLM, count: int, longest: int) -> tuple[list[dict[str, Any]], list[SamplingParams]]:
     chance, limit = random.Random(0), llm.options.max_seq_len or longest
-    pool = llm.tokenizer.encode(_TEXT) if llm.tokenizer else chance.choices(range(llm.vocab_size), k=997)
+    vocab_size = min(llm.vocab_size, (llm.encoder and llm.encoder.vocab_size) or llm.vocab_size)
+    pool = llm.tokenizer.encode(_TEXT) if llm.tokenizer else chance.choices(range(vocab_size), k=997)
     prompts, params = [], []
+
+    def text(length: int) -> list[int]:
+        start = chance.randrange(len(pool))
+        return [pool[(start + offset) % len(pool)] for offset in range(length)]
+
     for index in range(count):
         share = (index + 1) / count
-        length, start = max(1, min(round(longest**share) + 1, limit * 2 // 3)), chance.randrange(len(pool))
-        prompts.append([pool[(start + offset) % len(pool)] for offset in range(length)])
+        length = max(1, min(round(longest**share) + 1, limit * 2 // 3))
+        prompt: dict[str, Any] = {"prompt_token_ids": text(length)}
+        if encoder := llm.encoder:
+            prompt["prompt_token_ids"] = [*encoder.start_ids, *prompt["prompt_token_ids"]][:length]
+            if encoder.features:
+                noise = torch.rand(encoder.features, generator=torch.Generator().manual_seed(index))
+                prompt["encoder_input"] = (2 * noise - 1).to(encoder.dtype)
+            else:  # the longest goes with the shortest prompt
+                prompt["encoder_input"] = torch.tensor(text(min(round(longest ** (1 - index / count)), encoder.length)))
+        prompts.append(prompt)
         new = min(16 + round(_STEPS_PER_HALVING * math.log2(count / (count - index))), limit - length)
         params.append(SamplingParams(max_tokens=new, temperature=1.0, seed=index, ignore_eos=True, logprobs=_TOP))
     return prompts, params
 
 
-def _case(result: RequestOutput, scored: RequestOutput) -> _Case:
+def _case(prompt: dict[str, Any], result: RequestOutput, scored: RequestOutput) -> _Case:
     output = result.outputs[0]
     both = (*(scored.outputs[0].prompt_logprobs or ()), *(output.logprobs or ()))
     entries = [list(entry.items())[:_TOP] for entry in both if entry]
     wanted = torch.tensor([[token for token, _ in entry] for entry in entries])
     ours = torch.tensor([[value.logprob for _, value in entry] for entry in entries])
-    return _Case((result.prompt_token_ids + output.token_ids)[:-1], len(result.prompt_token_ids), wanted, ours)
+    tokens = (result.prompt_token_ids + output.token_ids)[:-1]
+    return _Case(tokens, len(result.prompt_token_ids), wanted, ours, prompt.get("encoder_input"))
 
 
 def _errors(cases: list[_Case], values: list[torch.Tensor], reference: list[torch.Tensor]) -> dict[str, float]:

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from autodeploy.frontend.info import ModelSource
+from autodeploy.frontend.seq2seq import logits_of
 from autodeploy.frontend.skeleton import load_config, model_class, quiet_transformers
 
 _MEMORY_SHARE = 0.7
@@ -18,10 +19,10 @@ def reference_logprobs(
     source: ModelSource,
     device: torch.device,
     attentions: Sequence[str],
-    cases: Sequence[tuple[list[int], torch.Tensor]],
+    cases: Sequence[tuple[list[int], torch.Tensor, torch.Tensor | None]],
     advance: Callable[[int], None],
 ) -> list[list[torch.Tensor]]:
-    """For each attention that the model has, and each (tokens, wanted) case: the logprobs of the ids in `wanted`.
+    """For each attention that the model has, and each (tokens, wanted, encoder input) case: the logprobs of `wanted`.
 
     `wanted` has a line for each position. Layers that do not fit on the device are brought to it one at a time.
     """
@@ -53,9 +54,17 @@ def reference_logprobs(
 
 
 def _logprobs(
-    model: Any, device: torch.device, tokens: list[int], wanted: torch.Tensor, advance: Callable[[int], None]
+    model: Any,
+    device: torch.device,
+    tokens: list[int],
+    wanted: torch.Tensor,
+    source: torch.Tensor | None,
+    advance: Callable[[int], None],
 ) -> torch.Tensor:
     ids = torch.tensor([tokens], device=device)
-    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+    if source is None:
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+    else:
+        logits = logits_of(model, ids, source[None].to(device, model.dtype if source.is_floating_point() else None))[0]
     advance(1)
     return logits.float().log_softmax(-1).gather(1, wanted.to(logits.device)).cpu()
