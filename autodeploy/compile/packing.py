@@ -19,11 +19,12 @@ from autodeploy.weights.rows import Untraceable, quantised_in, rows_of
 from autodeploy.weights.slicing import narrow
 
 _FP8 = Form("fp8", rounds_inputs=True)
+_FAST_GROUP = 16
 
 
 def feature_unit(recipes: Mapping[str, Recipe]) -> int:
     """Sharding should cut a product's inputs at multiples of this."""
-    return LEAST_GROUP if any(quantised_in(tuple(recipes.values()))) else 1
+    return _FAST_GROUP if any(quantised_in(tuple(recipes.values()))) else 1
 
 
 def keep_packed(model: CompiledModel) -> CompiledModel:
@@ -68,7 +69,9 @@ def _form(rows: Rows, width: int) -> Form | None:
     group = None
     if form.group and start // form.group != (start + width - 1) // form.group:
         group = math.gcd(start, form.group)
-    if (group or 0) % LEAST_GROUP or (form.kind != "fp8" and (start % 2 or width % 2)):
+    if form.kind != "fp8" and source.shape[-1] % LEAST_GROUP:
+        raise Untraceable(f"has {source.shape[-1]} inputs, which is no multiple of {LEAST_GROUP}")
+    if (group or 0) % LEAST_GROUP or (form.kind != "fp8" and (start % LEAST_GROUP or width % LEAST_GROUP)):
         raise Untraceable(f"would be cut at input {start or width}, inside a group. Use another world_size")
     return dataclasses.replace(form, group=group)
 

@@ -4,6 +4,7 @@ from itertools import chain
 from os import PathLike
 from typing import Any
 
+from autodeploy.compile.cache_dtype import with_cache_dtype
 from autodeploy.compile.kernels import kernels_for
 from autodeploy.compile.lowering import require_support
 from autodeploy.compile.pipeline import compile_exported, plan_passes
@@ -48,6 +49,7 @@ def _fill(result: Explanation, source: ModelSource, options: Options) -> None:
         models = compile_exported(
             exported, options.transforms, False, options.mesh, result.reports.append, source.quantization
         )
+    models = with_cache_dtype(models, options.kv_cache_config.dtype)
     kernels = kernels_for(options.attn_backend, options.device)
     result.kernels = choose_kernels(models[0], result.reports[-1].after, kernels, options.uses_compile)
     memories = [plan_memory(model, options) for model in models]

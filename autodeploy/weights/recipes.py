@@ -7,8 +7,8 @@ import torch
 
 from autodeploy.custom_ops.quantised import FP8, Kind
 
-LEAST_GROUP = 16
-"""The kernels take groups of any multiple of this many columns."""
+LEAST_GROUP = 8
+"""The kernels take groups, and rows of 4-bit codes, of any multiple of this many columns."""
 
 
 @dataclass(frozen=True)

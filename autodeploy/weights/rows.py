@@ -33,10 +33,15 @@ def quantised_in(value: Any) -> Iterator[Quantised]:
 
 def rows_of(recipe: Recipe) -> list[Rows]:
     """Where each row along the last axis comes from, in order. A source is `Quantised`, or holds nothing that is."""
+    try:
+        return _rows_of(recipe)
+    except Untraceable:
+        return _rows_of(_turned(recipe))
+
+
+def _rows_of(recipe: Recipe) -> list[Rows]:
     tracer = _Tracer()
     traced = tracer.trace(recipe)
-    if traced.axis != len(recipe.shape) - 1:
-        traced = tracer.trace(_turned(recipe))
     if traced.axis != len(recipe.shape) - 1:
         raise Untraceable("is quantised along its other axis")
     ids, rows = traced.ids.flatten().numpy(), []

@@ -92,7 +92,7 @@ DAMAGE = {
     "invalid config": (config_with(num_attention_heads=7), "config is invalid"),
     "unknown model type": (config_with(model_type="novel"), "does not know the model_type 'novel'"),
     "remote code": (config_with(model_type="novel", auto_map={"AutoConfig": "a.B"}), "trust_remote_code"),
-    "quantised": (config_with(quantization_config={"quant_method": "awq"}), "quantised (awq)"),
+    "quantised": (config_with(quantization_config={"quant_method": "hqq"}), "quantised (hqq)"),
     "encoder": (config_of("bert", architectures=["BertForMaskedLM"]), "BertForMaskedLM is not a causal"),
     "detector": (config_of("detr"), "not a causal language model"),
     "classifier": (config_with(architectures=["LlamaForSequenceClassification"]), "not a causal language model"),

@@ -39,7 +39,7 @@ def test_a_checkpoint(model_type, writer, layers, meshes, tmp_path, workers, mon
     ("changes", "writer", "words"),
     [
         ({}, q.gptq(seed_of=len), "act-order, so its inputs cannot be split"),
-        ({"head_dim": 12}, q.awq(), "would be cut at input 24, inside a group"),
+        ({"head_dim": 10}, q.compressed_int4(16), "would be cut at input 20, inside a group"),
     ],
 )
 def test_a_cut_that_cannot_be_made(changes, writer, words, tmp_path, workers):

@@ -151,7 +151,7 @@ INT4, INT8 = {"type": "int", "num_bits": 4}, {"type": "int", "num_bits": 8}
         ({"quant_method": "gptq", "bits": 8}, "gptq, bits=8"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp": {"bits": 3}}}, "gptq, bits=3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 8}, "in groups of 8"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 4}, "in groups of 4"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "awq, version='gemv'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt='e5m2'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt, quant_algo='NVFP4'"),

@@ -84,7 +84,7 @@ def test_modelopt(model_type, recipe, tmp_path, assert_loads_as):
     from modelopt.torch.export import export_hf_checkpoint
 
     def calibrated():
-        model = small_model(model_type)
+        model = small_model(model_type, seed=1)  # with no value on a tie, which its simulation rounds the other way
         model.config.architectures = [type(model).__name__]
         ids = torch.randint(3, 256, (4, 64))
         return quantization.quantize(model, getattr(quantization, recipe), lambda model: model(ids))
@@ -105,7 +105,7 @@ def test_modelopt(model_type, recipe, tmp_path, assert_loads_as):
 def test_gptqmodel(settings, tmp_path, assert_loads_as, monkeypatch):
     monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")
     library = pytest.importorskip("gptqmodel")
-    plain = small_model("llama", vocab_size=vocabularies.SIZE).half()
+    plain = small_model("llama", vocab_size=vocabularies.SIZE).bfloat16()
     for part in (plain, vocabularies.byte_level()):
         part.save_pretrained(tmp_path / "plain")
     settings = {"bits": 4, "group_size": 32, "act_group_aware": False, "device": "cpu"} | settings
