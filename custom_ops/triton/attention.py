@@ -14,8 +14,12 @@ from autodeploy.custom_ops.triton.fp8 import for_kernel
 from autodeploy.custom_ops.triton.launcher import NUM_COUNTERS, Launcher, Target, as_rows, cdiv, power_of_2
 from autodeploy.custom_ops.triton.pieces import MAX_CUT_SEQUENCES, Cut, cut_contexts
 from autodeploy.custom_ops.triton.prefill import append, prefill
+from autodeploy.custom_ops.triton.short_runs import MAX_TOKENS, short_runs
 
 SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
+_SHORT_BLOCKS = (32, 64, 4, 3)
+_SHORT_PIECES = {"MAX_PIECES": 16, "LEAST_KEYS": 128}
+_SHORT_WAVES = 2
 
 
 class Delegate(NamedTuple):
@@ -72,6 +76,11 @@ def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | No
     return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
 
 
+def short_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
+    wanted = Blocks(16, 32, 4, 2) if itemsize == 4 or layout.value_block > 128 else Blocks(*_SHORT_BLOCKS)
+    return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
+
+
 def layout_of(q: Any, k: Any, v: Any, *fixed: Any) -> Layout:
     (heads, key_size), kv_heads, value_size = q.shape[2:], k.shape[2], v.shape[3]
     return Layout(kv_heads, heads // kv_heads, key_size, value_size, _block(key_size), _block(value_size), *fixed)
@@ -122,6 +131,7 @@ def paged_attention(
     caches = (for_kernel(cache, target) for cache in (k_cache, v_cache))
     shared, width = (out, *caches, page_table[group], positions, rows, counts), page_table.shape[2]
     inputs = (cos_table, sin_table, q_norm, k_norm, q.stride(0), k.stride(0), v.stride(0), width)
+    for_tiles = (tiles, sinks, slopes, biases, cos_table, sin_table, q_norm, q.stride(0), width)
 
     if len(tiles) or delegate:
         heads = min(power_of_2(layout.kv_heads), max(1, 1024 // layout.key_block))
@@ -131,13 +141,19 @@ def paged_attention(
         delegate.attend(queries, k_cache, v_cache, out[0])
         if all_delegated:
             return out
+    elif len(tiles) and tokens <= MAX_TOKENS.value:
+        blocks = short_blocks(layout, q.element_size(), target)
+        assert blocks is not None
+        grid = (layout.kv_heads, cdiv(_SHORT_WAVES * target.multiprocessors, layout.kv_heads))
+        partials = q.new_empty(grid[0] * grid[1] * blocks.queries * (layout.value_block + 4), dtype=torch.float32)
+        rest: tuple[Any, ...] = (*for_tiles, partials, launch.counters)
+        launch(short_runs, grid, q, *shared, *rest, L=layout, **_SHORT_PIECES, **options_of(blocks))
     elif len(tiles):
         blocks = prefill_blocks(layout, q.element_size(), target)
         assert blocks is not None
         parts = cdiv(min(tokens, TILE_TOKENS) * layout.group, blocks.queries)
         grid = (layout.kv_heads * parts, min(len(tiles), tokens // TILE_TOKENS + SPARE_TILES))
-        rest: tuple[Any, ...] = (tiles, sinks, slopes, biases, cos_table, sin_table, q_norm, q.stride(0), width)
-        launch(prefill, grid, q, *shared, *rest, L=layout, **options_of(blocks))
+        launch(prefill, grid, q, *shared, *for_tiles, L=layout, **options_of(blocks))
 
     blocks = decode_blocks(layout, q.element_size(), target, k_cache.element_size() == 1)
     assert blocks is not None

@@ -10,6 +10,7 @@ STEPS = {
     "decode": [(0, 1), (5, 1), (70, 1)],
     "split": [(700, 1), (40, 1)],
     "mixed": [(300, 1), (9, 1), (0, 7), (75, 140)],
+    "short": [(9, 1), (400, 4), (0, 2)],
 }
 
 
@@ -33,7 +34,7 @@ def check(args, dtype, **options):
 def test_kernels_equal_the_reference(dtype, step, form):
     sizes, options = {"heads": 2, "kv_heads": 1}, {}
     if form == "window":
-        sizes["window"] = 300 if step == "split" else 8
+        sizes["window"] = 300 if step in ("split", "short") else 8
         options = {"softcap": 1.0, "sinks": randn(2, dtype=dtype)}
     elif form == "norm_rope":
         sizes |= {"heads": 4, "kv_heads": 2, "page_size": 64}
@@ -56,8 +57,14 @@ def test_too_many_sequences_to_cut():
     check(paged_case([(2, 1)] * 257, torch.float32, heads=1, kv_heads=1), torch.float32)
 
 
-def test_more_tiles_than_programs():
-    check(paged_case([(3, 2)] * 20, torch.float32, heads=1, kv_heads=1), torch.float32)
+@pytest.mark.parametrize("count", [2, 7])
+def test_more_tiles_than_programs(count):
+    check(paged_case([(3, count)] * 20, torch.float32, heads=1, kv_heads=1), torch.float32)
+
+
+def test_a_short_run_in_several_blocks_and_pieces():
+    """Some of its queries see no key of the last piece."""
+    check(paged_case([(250, 11)], torch.float32, heads=3, kv_heads=1), torch.float32)
 
 
 @pytest.mark.parametrize("window", [None, 8])
@@ -73,13 +80,14 @@ def test_the_reference_equals_attention_over_the_whole_sequence(window):
 )
 def test_real_sizes(heads, kv_heads, size):
     ragged = [(37 * index % 1500, 1) for index in range(250)]
-    for sequences in ([(9000, 1)], [(200, 1)] * 300, ragged, [(3000, 1), (0, 700), (1000, 300)]):
+    short = ([(8990, 8)], [(5, 1), (3000, 2), *[(700, 6)] * 9], [(2000, 100)])
+    for sequences in (*short, [(9000, 1)], [(200, 1)] * 300, ragged, [(3000, 1), (0, 700), (1000, 300)]):
         args = paged_case(sequences, torch.bfloat16, heads, kv_heads, size, page_size=16, padding=3)
         check(args, torch.bfloat16, **rotary_tables(9001, size, torch.bfloat16))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sequences", [[(40, 1)], [(40, 30)]])
+@pytest.mark.parametrize("sequences", [[(40, 1)], [(40, 30)], [(40, 130)]])
 def test_pages_beyond_32_bit_offsets(sequences):
     args = paged_case(sequences, torch.float16, heads=16, kv_heads=16, size=128, page_size=16)
     expected, near = ops.paged_attention(*widened(args)), len(args[3])
@@ -96,7 +104,7 @@ def test_heads_too_large_for_the_gpu_are_refused_with_the_reason():
     assert "shared memory" in unsupported(ops.paged_attention, dict.fromkeys("qkv", huge), A10)
 
 
-@pytest.mark.parametrize("step", ["split", "mixed"])
+@pytest.mark.parametrize("step", ["split", "mixed", "short"])
 @pytest.mark.parametrize(
     "size", [24, 32, *(pytest.param(size, marks=pytest.mark.gpu) for size in (16, 64, 96, 128, 256))]
 )

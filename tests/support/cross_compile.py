@@ -44,8 +44,8 @@ class Compiler(Launcher):
         self.count += 1
 
 
-def attention_arguments(dtype, heads, kv_heads, size, tiles, extras):
-    q, k = (torch.empty(1, 512, count, size, dtype=dtype) for count in (heads, kv_heads))
+def attention_arguments(dtype, heads, kv_heads, size, tiles, extras, tokens=512):
+    q, k = (torch.empty(1, tokens, count, size, dtype=dtype) for count in (heads, kv_heads))
     cache, ints = torch.empty(2, kv_heads, 16, size, dtype=dtype), torch.empty(512, dtype=torch.int64)
     step = (ints, ints, ints[: 1 if extras else 512], ints.view(-1, 2)[:tiles], ints[:2], ints.int().view(1, 2, -1))
     table, gain = torch.empty(4, size, dtype=dtype), torch.empty(size, dtype=dtype)
@@ -135,7 +135,8 @@ def calls(dtype, thorough):
     yield ops.activate, (x, "gelu_tanh gated limit=7.0")
     yield ops.route, (empty(4, 128), 8, True)
     yield ops.sample, (empty(4, 50257), torch.empty(4, 8, dtype=torch.float64), torch.empty(4, dtype=torch.int64))
-    yield ops.paged_attention, attention_arguments(dtype, 32, 8, 128, 4, False)
+    for tokens in (512, 16):
+        yield ops.paged_attention, attention_arguments(dtype, 32, 8, 128, 4, False, tokens)
     for heads, kv_heads, size in ((20, 20, 64), (8, 4, 256)) if thorough else ((20, 20, 64),):
         q, k, v, *cache, step, group, scale = attention_arguments(dtype, heads, kv_heads, size, 4, False)
         window, softcap = (512, 30.0) if size == 256 else (None, None)
@@ -144,6 +145,8 @@ def calls(dtype, thorough):
     if thorough:
         for sizes in ((8, 4, 256), (32, 8, 64), (32, 32, 80), (8, 1, 512)):
             yield ops.paged_attention, attention_arguments(dtype, *sizes, 4, True)
+        for sizes in ((8, 4, 256), (32, 32, 80), (8, 1, 512)):
+            yield ops.paged_attention, attention_arguments(dtype, *sizes, 4, True, tokens=16)
 
 
 def compile_those_without_an_op(compiler, dtype):

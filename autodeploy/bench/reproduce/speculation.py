@@ -113,7 +113,7 @@ def _decode(job: Job, config: Any) -> dict[tuple[int, int], tuple[_Timed, _Timed
         for batch, context in loads:
             prompts = [rng.choices(range(_NOISE.start), k=context - 31) + [_NOISE.start] * 31 for _ in range(batch)]
             same, free = _drawing_from(_NOISE[:1], count), autodeploy.SamplingParams(max_tokens=count, **_FREELY)
-            for params in (same, dataclasses.replace(free, max_tokens=16)):
-                _timed(llm, prompts, params)
+            for params in (same, free):
+                _timed(llm, prompts, dataclasses.replace(params, max_tokens=32))
             times[batch, context] = _timed(llm, prompts, same), _timed(llm, prompts, free)
     return times
