@@ -72,7 +72,8 @@ def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | No
     wanted = Blocks(64, 64, 4, 2) if layout.value_block <= 128 else Blocks(64, 32, 8, 2)
     if target.capability == 90:  # looking up a page takes stages of its own, so five hold three blocks of keys
         wanted = {128: Blocks(64, 64, 4, 5), 256: Blocks(128, 64, 8, 2)}.get(layout.key_block, wanted)
-    wanted = Blocks(32, 32, 4, 2) if itemsize == 4 else wanted
+    if itemsize == 4 or layout.value_block < 64:  # Triton 3.6 miscompiles some narrow chains of Hopper's wide products
+        wanted = Blocks(32, 32, 4, 2)
     return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
 
 

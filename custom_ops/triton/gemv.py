@@ -110,7 +110,7 @@ def choose_strip(outputs: int, inputs: int, form: Form) -> Strip:
         return Strip(4, depth, 2) if depth == 2048 else Strip(16, depth, 4)
     if form.kind:
         depth = min(max(power_of_2(inputs), 32), 2048)
-        return Strip(4 if depth >= 1024 else 8, depth, 4)
+        return Strip(4, depth, 4, 16) if outputs <= 4096 and 1024 <= inputs <= 8192 else Strip(8, depth, 4)
     if inputs <= 1024:
         depth = min(power_of_2(inputs), 512)
         return Strip(min((4096 if outputs > 4096 else 2048) // depth, 32), depth, 4)

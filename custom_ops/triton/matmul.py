@@ -49,6 +49,7 @@ def _unpacking_sums(
     K: tl.tensor,
     BK: tl.constexpr,
     EVEN_K: tl.constexpr,
+    STAGES: tl.constexpr,
     Q: tl.constexpr,
 ) -> tl.tensor:
     """(rows, tokens). The weight is the left operand, which alone can go from registers into Hopper's products."""
@@ -58,10 +59,8 @@ def _unpacking_sums(
     k, word = tl.arange(0, BK)[None, :], tl.arange(0, BK // Q.per_word)[None, :]
     codes += row[:, None] * (K // Q.per_word) + first // Q.per_word + word
     sums = tl.zeros((row.shape[0], inputs.shape[0]), tl.float32)
-    scale, zero = load_groups(scales, zeros, row, first, BK, RUN, Q)
-    for start in range(first, end, BK):
-        if Q.groups > 1:  # a turn ahead, since Triton does not pipeline loads this narrow
-            next_scale, next_zero = load_groups(scales, zeros, row, start + BK, BK, RUN, Q)
+    for start in tl.range(first, end, BK, num_stages=STAGES):  # named here, or the scales are not pipelined
+        scale, zero = load_groups(scales, zeros, row, start, BK, RUN, Q, True)
         a = tl.load(inputs, live if EVEN_K else live & (k < K - start), 0.0)
         b = unpack(tl.load(codes) if EVEN_K else tl.load(codes, word * Q.per_word < K - start, 0.0), zero, a.dtype, Q)
         if Q.groups > 1 and not AFTER:
@@ -71,11 +70,9 @@ def _unpacking_sums(
             sums += tl.dot(b, a, input_precision="ieee") * scale
         else:
             sums = tl.dot(b, a, sums, input_precision="ieee")
-        if Q.groups > 1:
-            scale, zero = next_scale, next_zero
         inputs += BK
         codes += BK // Q.per_word
-    return sums * scale if Q.groups == 1 else sums
+    return sums
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -111,6 +108,7 @@ def _matmul(
     EVEN_K: tl.constexpr,
     PREFETCH: tl.constexpr,
     SWAP: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # A gated tile holds each output's gate row and then its up row, so that one thread ends with both.
@@ -151,7 +149,7 @@ def _matmul(
     if scales is not None and (x_scales is None or Q.groups > 1):
         end = tl.minimum(first + span, K)
         sums = tl.trans(
-            _unpacking_sums(inputs, live[:, None], weight, scales, zeros, row, first, end, K, BK, EVEN_K, Q)
+            _unpacking_sums(inputs, live[:, None], weight, scales, zeros, row, first, end, K, BK, EVEN_K, STAGES, Q)
         )
     else:
         sums = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
@@ -169,8 +167,8 @@ def _matmul(
             sums = tl.trans(sums)
     if x_scales is not None:
         sums *= tl.load(x_scales + m // CHOICES, live, 0.0)[:, None]
-        if Q.groups == 1:
-            sums *= tl.load(scales + row).to(tl.float32)[None, :]
+    if scales is not None and Q.groups == 1:
+        sums *= tl.trans(load_groups(scales, None, row, 0, 1, 1, Q)[0])
 
     if SPLITS > 1:
         cells = partials + tile * (SPLITS * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
@@ -240,6 +238,7 @@ def matmul(
         EVEN_K=inputs % tiling.depth == 0,
         PREFETCH=tiling.prefetch,
         SWAP=tiling.swap,
+        STAGES=tiling.stages,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -31,6 +31,8 @@ class Form(NamedTuple):
     group: int = 2**30
     span: int = 2**30
     """The largest power of two such that aligned runs of as many columns share a scale."""
+    whole_words: bool = False
+    """Whether the scales and zeros can be read as 32-bit words."""
 
 
 def operands(weight: Matrix, target: Target) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], Form]:
@@ -40,6 +42,7 @@ def operands(weight: Matrix, target: Target) -> tuple[tuple[Tensor, Tensor | Non
     form = Form(weight.kind, 1 if weight.kind == "fp8" else 8)
     if (groups := weight.scales.shape[-1]) > 1:
         form = form._replace(groups=groups, group=weight.group, span=math.gcd(weight.group, form.span))
+        form = form._replace(whole_words=weight.scales.numel() % 4 == 0)
     assert form.span >= 8 and (form.per_word == 1 or weight.shape[-1] % 8 == 0), "a word holds eight columns"
     codes = for_kernel(weight.codes, target) if weight.kind == "fp8" else weight.codes.view(torch.int32)
     return (codes, weight.scales, weight.zeros), form
@@ -57,6 +60,18 @@ def has_groups(weight: Matrix) -> bool:
 
 
 @triton.jit
+def _load(start: tl.tensor, where: tl.tensor, AS_WORDS: tl.constexpr) -> tl.tensor:
+    """Triton pipelines no load of less than a word."""
+    dtype: tl.constexpr = start.dtype.element_ty
+    COUNT: tl.constexpr = 32 // dtype.primitive_bitwidth
+    if AS_WORDS and COUNT > 1:
+        word = tl.load(start.to(tl.pointer_type(tl.uint32)) + where // COUNT)
+        word >>= (where % COUNT * dtype.primitive_bitwidth).to(tl.uint32)
+        return word.to(tl.uint8 if COUNT == 4 else tl.uint16).to(dtype, bitcast=True)
+    return tl.load(start + where)
+
+
+@triton.jit
 def load_groups(
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -65,14 +80,15 @@ def load_groups(
     BK: tl.constexpr,
     RUN: tl.constexpr,
     Q: tl.constexpr,
+    PIPELINED: tl.constexpr = False,
 ) -> tl.tensor:
     """The scale and the zero, in float32, of each row's runs in the `BK` columns from `start`: (rows, runs) each."""
     where = rows[:, None] * Q.groups + tl.minimum((start + tl.arange(0, BK // RUN) * RUN) // Q.group, Q.groups - 1)
-    scale = tl.load(scales + where)
+    scale = _load(scales, where, PIPELINED and Q.whole_words)
     if Q.kind == "mxfp4":
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    zero = tl.full(where.shape, 8, tl.float32) if zeros is None else tl.load(zeros + where).to(tl.float32)
-    return scale.to(tl.float32), zero
+    zero = tl.full(where.shape, 8, tl.uint8) if zeros is None else _load(zeros, where, PIPELINED and Q.whole_words)
+    return scale.to(tl.float32), zero.to(tl.float32)
 
 
 @triton.jit

@@ -76,8 +76,9 @@ def unpacking_tiling(tokens: int, outputs: int, inputs: int, target: Target) -> 
     if tokens > 128:
         return None
     tokens = max(power_of_2(tokens), 16)
-    splits = _splits(cdiv(outputs, 64), 0, inputs, 2 * target.multiprocessors)
-    return Tiling(tokens, 64, 64 if tokens == 128 else 128, 4, 4, splits, 4)
+    rows = 128 if tokens <= 32 or (tokens == 64 and outputs > 32 * target.multiprocessors) else 64
+    splits = min(_splits(cdiv(outputs, rows), 0, inputs, 2 * target.multiprocessors), 4)
+    return Tiling(tokens, rows, 64 if tokens == 128 else 128, 4, 4, splits, 4)
 
 
 def _splits(tiles: int, outputs: int, inputs: int, multiprocessors: int) -> int:

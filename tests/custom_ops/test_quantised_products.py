@@ -64,10 +64,12 @@ def test_real_sizes(form, tokens):
     check_kernel(ops.fused_linear, x, random_matrix(form, 2048, 4096, device=DEVICE), residual=x[:, :2048])
 
 
-def exact_in_fp8(tokens, inputs):
-    """So that the kernel and the reference cannot round a token differently."""
-    codes, _ = to_fp8(randn(tokens, inputs))
-    return (codes.float() * 2.0 ** torch.randint(-9, -6, (tokens, 1), device=DEVICE)).to(HALF)
+def exact_in_fp8(form, tokens, *shape):
+    """Tokens and a weight of small whole numbers, each row scaled. FP8 tensor cores keep only 14 bits of a sum."""
+    signs = torch.randint(-1, 2, (tokens, shape[-1]), device=DEVICE)
+    weight = random_matrix(form, *shape, device=DEVICE)
+    weight = dataclasses.replace(weight, codes=(32 * randn(*shape, scale=2).round()).to(FP8), rounds_inputs=True)
+    return (signs * (0.5 + torch.rand(tokens, 1, device=DEVICE))).to(HALF), weight
 
 
 @pytest.mark.gpu
@@ -75,11 +77,10 @@ def exact_in_fp8(tokens, inputs):
 @pytest.mark.parametrize(("outputs", "inputs"), [(9232, 4112), (4104, 8192)])
 @pytest.mark.parametrize("form", ["fp8", "fp8_blocks"])
 def test_products_in_fp8(form, tokens, outputs, inputs):
-    weight = dataclasses.replace(random_matrix(form, outputs, inputs, device=DEVICE), rounds_inputs=True)
+    x, weight = exact_in_fp8(form, tokens, outputs, inputs)
     if not multiplies_in_fp8(weight, TARGETS[0]):
         pytest.skip("this GPU has no FP8 products")
-    x, bias = exact_in_fp8(tokens, inputs), randn(outputs, dtype=HALF)
-    residual = randn(tokens, outputs, dtype=HALF)
+    bias, residual = randn(outputs, dtype=HALF), randn(tokens, outputs, dtype=HALF)
     before = residual.clone()
     for options in ({"activation": "silu gated"}, {"bias": bias, "activation": "gelu"}, {"residual": residual}):
         got = KERNELS[ops.fused_linear](Launcher(TARGETS[0], DEVICE), x, weight, **options)
@@ -91,5 +92,5 @@ def test_products_in_fp8(form, tokens, outputs, inputs):
 @pytest.mark.parametrize("tokens", [1, 9, 100, 2000])
 @pytest.mark.parametrize("form", ["fp8", "fp8_blocks"])
 def test_experts_in_fp8(form, tokens):
-    weight = dataclasses.replace(random_matrix(form, 16, 520, 1040, device=DEVICE), rounds_inputs=True)
-    check_kernel(ops.expert_linear, exact_in_fp8(tokens, 1040), ops.route(randn(tokens, 16), 4, True)[0], weight)
+    x, weight = exact_in_fp8(form, tokens, 16, 520, 1040)
+    check_kernel(ops.expert_linear, x, ops.route(randn(tokens, 16), 4, True)[0], weight)
