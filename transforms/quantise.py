@@ -63,9 +63,13 @@ def _feeding(readers: list[Node]) -> set[Node]:
     return {x for node in between for x in node.all_input_nodes if is_op(x, LINEAR, ops.fused_linear)}
 
 
+def is_narrow(outputs: int, inputs: int) -> bool:
+    """Such a matrix has few bytes to save, and its results tend to steer much else."""
+    return outputs < _NARROW_OUTPUTS and outputs * _NARROW_RATIO <= inputs
+
+
 def _why_narrow(node: Node) -> str | None:
     if not is_op(node, LINEAR, ops.fused_linear):
         return None
     outputs, inputs = shape(arguments(node)["weight"])
-    narrow = outputs < _NARROW_OUTPUTS and outputs * _NARROW_RATIO <= inputs
-    return f"it has only {outputs} output{'s' * (outputs > 1)}, as a gate does" if narrow else None
+    return f"it has only {outputs} output{'s' * (outputs > 1)}, as a gate does" if is_narrow(outputs, inputs) else None

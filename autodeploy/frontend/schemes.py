@@ -47,9 +47,17 @@ class _Variant(Exception):
     """Names what is not supported."""
 
 
+def _places(config: Any) -> list[tuple[Any, str]]:
+    return [(own, name) for name in ("quantization_config", "compression_config") for own in (config, config.get_text_config())]
+
+
 def stated_settings(config: Any) -> Any:
-    places = ((config, "quantization_config"), (config.get_text_config(), "quantization_config"))
-    return next(filter(None, (getattr(*place, None) for place in (*places, (config, "compression_config")))), None)
+    return next(filter(None, (getattr(*place, None) for place in _places(config))), None)
+
+
+def forget_settings(config: Any) -> None:
+    for own, name in _places(config):
+        vars(own).pop(name, None)
 
 
 def settings_beside(folder: Path) -> Settings | None:
