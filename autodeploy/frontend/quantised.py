@@ -18,7 +18,7 @@ from autodeploy.weights.recipes import Quantised, Random, Recipe, Stored
 from autodeploy.weights.slicing import transposed
 
 _FP8_SCALES = ("_scale", "_scale_inv", "_weight_scale")
-_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".pre_quant_scale", "_proj_blocks")
+_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "pre_quant_scale", "_proj_blocks")
 """Endings of keys that no plain checkpoint has."""
 _HARMLESS = {
     *("bias", "weight_shape", "input_scale", "input_zero_point", "activation_scale", "output_scale"),
@@ -42,7 +42,8 @@ def dequantising_recipes(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, 
     own, layers = model.state_dict(), {key.removesuffix(".weight") for key in recipes}
     for key in sorted(checkpoint.keys() - reader.used - own.keys()):
         layer, _, leaf = key.rpartition(".")
-        if key.endswith(_SIGNS) or (layer in layers and leaf not in _HARMLESS):
+        scales_activation = quantisation and leaf == "scales"  # as AWQ does in a few families
+        if key.endswith(_SIGNS) or scales_activation or (layer in layers and leaf not in _HARMLESS):
             what = (
                 f"is no part of {quantisation.method}" if quantisation else "has no quantization_config to explain it"
             )

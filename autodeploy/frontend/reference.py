@@ -89,7 +89,7 @@ def _write_dequantised(source: ModelSource, folder: Path) -> dict[str, Recipe]:
     folder.mkdir()
     for code in source.folder.glob("*.py"):
         shutil.copyfile(code, folder / code.name)
-    files = {}
+    files: dict[str, str] = {}
     for key, recipe in (plain | quantised).items():
         files[key] = f"{len(files)}.safetensors"
         tensors = load_weights({key: recipe}, checkpoint, {}, torch.device("cpu"))

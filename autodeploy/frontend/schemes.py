@@ -48,7 +48,11 @@ class _Variant(Exception):
 
 
 def _places(config: Any) -> list[tuple[Any, str]]:
-    return [(own, name) for name in ("quantization_config", "compression_config") for own in (config, config.get_text_config())]
+    return [
+        (own, name)
+        for name in ("quantization_config", "compression_config")
+        for own in (config, config.get_text_config())
+    ]
 
 
 def stated_settings(config: Any) -> Any:

@@ -184,6 +184,7 @@ def changing(key, change):
         (q.gptq(), changing("g_idx", torch.zeros_like), {}, f"{KEY}.g_idx does not deal the inputs"),
         (q.awq(), lambda tensors: tensors.pop(f"{KEY}.qzeros"), {}, f"no tensor {KEY}.qzeros"),
         (q.awq(), changing("lora_A", lambda _: torch.ones(2)), {}, f"{KEY}.lora_A is no part of awq"),
+        (q.awq(), lambda x: x.update({"model.layers.0.mlp.act_fn.scales": torch.ones(96)}), {}, "act_fn.scales is no"),
         (q.modelopt(), changing("pre_quant_scale", lambda _: torch.ones(96)), {}, "pre_quant_scale is no part"),
         (q.modelopt(), lambda tensors: tensors.pop(f"{KEY}.weight_scale"), {}, f"no tensor {KEY}.weight_scale"),
         (q.modelopt(), changing("weight", lambda x: x.to(torch.float8_e5m2)), {}, "weight_scale is no part"),

@@ -26,7 +26,9 @@ def measure(job: Job) -> None:
     texts: dict[str, list[list[int]]] = {}
     plain: dict[str, list[float]] = {}
     for name, settings in _SETTINGS.items():
-        with autodeploy.LLM(job.model.path, **{"max_seq_len": 512, "max_batch_size": count} | settings | job.overrides) as llm:
+        with autodeploy.LLM(
+            job.model.path, **{"max_seq_len": 512, "max_batch_size": count} | settings | job.overrides
+        ) as llm:
             texts = texts or {"its own samples": _samples(llm, count, length)} | _reference_manual(llm, count, length)
             device = f"{device_name(llm.options.device)}; {dtype_name(llm.options.dtype)}"
             for title, passages in texts.items():
@@ -48,7 +50,7 @@ def _samples(llm: "autodeploy.LLM", count: int, length: int) -> list[list[int]]:
 
 
 def _reference_manual(llm: "autodeploy.LLM", count: int, length: int) -> dict[str, list[list[int]]]:
-    """Evenly spaced passages of the text that Python's `help` shows. It differs between versions, as its digest does."""
+    """Evenly spaced passages of the text that Python's `help` shows. Its digest tells versions apart."""
     text = "\n".join(topics[name] for name in sorted(topics))
     tokens = llm.tokenizer.encode(text, verbose=False)
     starts = range(0, len(tokens) - length, len(tokens) // count)[:count]
