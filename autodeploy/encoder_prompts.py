@@ -34,7 +34,7 @@ class Sources:
         given = given if isinstance(given, EncoderInput) else EncoderInput(given)
         return Source(given, self.info.length, given.key)
 
-    def wants_features(self, instead: str = ", not text") -> OptionError:
+    def wants_features(self, instead: str = "") -> OptionError:
         return OptionError(
             f"This model's encoder takes audio features of shape {self.info.features}{instead}. "
             "Use `transcribe`, or give them as the prompt {'encoder_input': features}."

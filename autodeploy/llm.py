@@ -57,9 +57,9 @@ class LLM:
         self._close = weakref.finalize(self, _close, self._engine, chosen.device, leader)
 
         length = self._engine.limits.max_seq_len
-        self.encoder = compiled.encoder_info
-        """What the model's encoder takes, or None if it has none."""
-        sources = Sources(self.encoder, self._engine.limits) if self.encoder else None
+        sources = Sources(compiled.encoder_info, self._engine.limits) if compiled.encoder_info else None
+        self.encoder = dataclasses.replace(sources.info, length=sources.max_length) if sources else None
+        """What this engine's encoder takes, or None if the model has none."""
         self._intake = Intake(compiled.info, self._tokenizer, length, length < compiled.max_seq_len, sources)
         self.options = dataclasses.replace(chosen, dtype=compiled.info.dtype, max_seq_len=length)
         """The options in force, with every automatic choice filled in."""

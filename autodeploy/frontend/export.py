@@ -21,6 +21,7 @@ from autodeploy.custom_ops.cross import EncoderInfo
 from autodeploy.errors import AutoDeployError, UnsupportedModelError, first_line
 from autodeploy.frontend import interfaces, key_mapping, seq2seq
 from autodeploy.frontend.branches import Branches
+from autodeploy.frontend.computed import compute_absent
 from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
@@ -103,6 +104,8 @@ def export(
 def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None = None) -> Exported:
     with quiet_transformers():
         model = build_skeleton(source, checkpoint)
+        if source.folder is not None and not source.random_weights:
+            compute_absent(model, checkpoint)
         info = describe(model, source)
         length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         tabulate_angles(model, max(length, _EXAMPLE_TOKENS))
