@@ -20,12 +20,16 @@ def compute_absent(model: Any, checkpoint: Checkpoint) -> None:
         module = model.get_submodule(path)
         if len(list(module.parameters())) > 1:
             continue
-        stand_in, random_state = getattr(module, leaf), torch.get_rng_state()
-        setattr(module, leaf, value := nn.Parameter(torch.full_like(stand_in, torch.nan), requires_grad=False))
-        with torch.no_grad():
-            model._init_weights(module)
-        if value.isfinite().all() and torch.equal(random_state, torch.get_rng_state()) and value.unique().numel() > 1:
+        value, again = _initialised(model, module, leaf), _initialised(model, module, leaf)
+        if torch.equal(value, again) and value.unique().numel() > 1:
             delattr(module, leaf)
-            module.register_buffer(leaf, value.data, persistent=False)
-        else:
-            setattr(module, leaf, stand_in)
+            module.register_buffer(leaf, value, persistent=False)
+
+
+@torch.no_grad()
+def _initialised(model: Any, module: nn.Module, leaf: str) -> torch.Tensor:
+    stand_in = getattr(module, leaf)
+    setattr(module, leaf, value := nn.Parameter(torch.full_like(stand_in, torch.nan), requires_grad=False))
+    model._init_weights(module)
+    setattr(module, leaf, stand_in)
+    return value.data
