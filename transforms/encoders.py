@@ -35,7 +35,7 @@ from autodeploy.transforms.pattern import op
 from autodeploy.transforms.report import Report, Site
 from autodeploy.transforms.rewrite import Match, code_line, record_match, require, rewrite
 
-_UNKNOWN_MASK = "its mask or bias is not a window or a look-up by distance"
+_UNKNOWN_MASK = "its mask or bias is no window, and no look-up by distance"
 
 
 def encoder_inputs(gm: GraphModule) -> list[Node]:
@@ -90,14 +90,18 @@ def settle_attention(gm: GraphModule, causality: Causality) -> Report:
             require(sees_all and not biases, "it masks or biases the encoder's keys")
             return emit(cross.cross_attention, q, k, v, scale, softcap)
         if counts_of(q) == decoding:
-            require(options and options["causal"], "it is not causal")
+            require(options and options["causal"], "its mask is not seen to be causal")
             bias = buckets.distance_bias(emit, biases[0], q, positions) if biases else None
             return emit.amend(match.root, **options or {}, mask=None, distance_bias=bias)
         window = None if sees_all else _two_sided_window(causality, masks, q)
         bias = buckets.offset_bias(emit, biases[0], q) if biases else None
         return emit(cross.encoder_attention, q, k, v, scale, window, softcap, bias)
 
-    return rewrite(gm, op(ops.attention, ...), replace)
+    report = rewrite(gm, op(ops.attention, ...), replace)
+    reasons = {site.node: site.reason for site in report.misses}
+    for node in calls(gm, ops.attention):
+        node.meta["unsettled"] = reasons.get(node.name)
+    return report
 
 
 def cross_layers(gm: GraphModule) -> list[ops.LayerCache]:

@@ -31,7 +31,7 @@ def generate(
         prompts = [llm.chat_prompt([{"role": "user", "content": text}]) if chat else text for text in texts]
         handles = [llm.generate_async(one, params, streaming=True) for one in prompts]
         for index, (text, handle) in enumerate(zip(texts, handles, strict=True)):
-            print("\n" * bool(index) + ("" if chat else text), end="")
+            print("\n" * bool(index) + ("" if chat else text + "\n" * bool(llm.encoder)), end="")
             for result in handle:
                 print(result.outputs[0].text_diff, end="", flush=True)
             print()

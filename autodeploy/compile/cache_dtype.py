@@ -7,6 +7,8 @@ from autodeploy.compile.model import CompiledModel
 from autodeploy.custom_ops.quantised import FP8
 from autodeploy.errors import UnsupportedModelError
 
+_KNOWN = {ops.paged_attention, ops.paged_cross_attention, ops.latent_attention, ops.cached_conv, ops.cached_recurrence}
+
 
 def with_cache_dtype(models: list[CompiledModel], dtype: str) -> list[CompiledModel]:
     """`dtype` is that of `KvCacheConfig`. Recurrent state stays in float32."""
@@ -15,6 +17,6 @@ def with_cache_dtype(models: list[CompiledModel], dtype: str) -> list[CompiledMo
     cached = {node.target for node in models[0].body.nodes} & ops.CACHED
     if not models[0].cache_layout.layers:
         raise UnsupportedModelError("This model caches no keys or values to keep in FP8. Use a cache dtype of 'auto'.")
-    for op in cached - {ops.paged_attention, ops.latent_attention, ops.cached_conv, ops.cached_recurrence}:
+    for op in cached - _KNOWN:
         raise UnsupportedModelError(f"This model's `{op}` cannot use an FP8 cache. Use a cache dtype of 'auto'.")
     return [replace(model, cache_layout=replace(model.cache_layout, dtype=FP8)) for model in models]

@@ -64,9 +64,10 @@ class Branches:
             for counts in itertools.product(*(_some_lengths(limits[x][1], 66 // len(symbols) ** 2) for x in symbols)):
                 if not guard.subs(dict(zip(symbols, counts, strict=True))):
                     named = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard))
+                    remedy = " If a lower max_seq_len satisfies it, set that." * guard.has(tokens.expr)
                     raise UnsupportedModelError(
                         f"Cannot compile this model: {module} takes another path unless {named}, which fails at a "
-                        f"length of {' and '.join(map(str, counts))}. If a lower max_seq_len satisfies it, set that."
+                        f"length of {' and '.join(map(str, counts))}.{remedy}"
                     )
 
 

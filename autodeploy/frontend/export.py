@@ -106,10 +106,10 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
         model = build_skeleton(source, checkpoint)
         if source.folder is not None and not source.random_weights:
             compute_absent(model, checkpoint)
+        encoder = seq2seq.describe_encoder(model, source) if model.config.is_encoder_decoder else None
         info = describe(model, source)
         length = info.resolve_length(max_seq_len, DEFAULT_MAX_CONTEXT)
         tabulate_angles(model, max(length, _EXAMPLE_TOKENS))
-        encoder = seq2seq.describe_encoder(model, source) if model.config.is_encoder_decoder else None
         gm, branches = _trace(model, length, encoder)
         if encoder and not encoder.features:
             encoder = replace(encoder, length=min(encoder.length, _position_rows(gm, *placeholders(gm.graph)[2:])))
@@ -234,6 +234,8 @@ def _culprit(error: Exception, branches: Branches) -> str:
             place = type(module).__name__
             line = linecache.getline(trace.tb_frame.f_code.co_filename, trace.tb_lineno).strip()
         trace = trace.tb_next
+    if "Couldn't swap" in str(error):
+        return "it converts its own weights while it runs"
     if "DataDependent" in type(error).__name__:
         return f"{place} branches on the values of a tensor" + f", at `{line}`" * bool(line)
     return f"in {place}, {first_line(error).rstrip('.')}"

@@ -19,13 +19,17 @@ _EXAMPLE_TOKENS, _EXAMPLE_BATCH = 11, 3
 
 def describe_encoder(model: Any, source: ModelSource) -> EncoderInfo:
     """Its `length` is what the config states."""
-    encoder, start_ids = model.get_encoder(), _start_ids(model, source)
+    try:
+        model.get_input_embeddings()
+    except NotImplementedError:
+        raise UnsupportedModelError("Cannot compile this model: its decoder has no single table of tokens.") from None
+    encoder = model.get_encoder()
     config = getattr(encoder, "config", model.config)
     if model.main_input_name == "input_ids":
         stated = (getattr(config, f"max_{name}position_embeddings", None) for name in ("encoder_", ""))
         length = min(next((x for x in stated if isinstance(x, int) and x > 0), _MAX_TEXT_TOKENS), _MAX_TEXT_TOKENS)
         table = next(module for module in encoder.modules() if isinstance(module, nn.Embedding))
-        return EncoderInfo(None, torch.int64, length, table.num_embeddings, start_ids)
+        return EncoderInfo(None, torch.int64, length, table.num_embeddings, _start_ids(model, source))
     if not all(hasattr(config, name) for name in ("num_mel_bins", "max_source_positions")):
         raise UnsupportedModelError(
             f"Cannot compile this model: its encoder takes `{model.main_input_name}` of any length. "
@@ -33,7 +37,7 @@ def describe_encoder(model: Any, source: ModelSource) -> EncoderInfo:
         )
     strides = math.prod(module.stride[0] for module in encoder.modules() if isinstance(module, nn.Conv1d))
     length = config.max_source_positions
-    return EncoderInfo((config.num_mel_bins, length * strides), model.dtype, length, 0, start_ids)
+    return EncoderInfo((config.num_mel_bins, length * strides), model.dtype, length, 0, _start_ids(model, source))
 
 
 def _start_ids(model: Any, source: ModelSource) -> tuple[int, ...]:

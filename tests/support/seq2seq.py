@@ -11,10 +11,19 @@ from support.tiny_models import randomize, tiny_config
 TEXT_TYPES = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 SEQ2SEQ_TYPES = sorted({*TEXT_TYPES, *modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES})
 _DEPTHS = ("encoder_layers", "decoder_layers", "num_layers", "num_decoder_layers")
+_COMPOSED = {
+    "encoder-decoder": (transformers.EncoderDecoderConfig, "roberta"),
+    "speech-encoder-decoder": (transformers.SpeechEncoderDecoderConfig, "wav2vec2"),
+}
+_MAX_PARAMETERS = 10**8
 
 
 def tiny_seq2seq(model_type, seed=0, depth=None, **changes):
-    config = tiny_config(model_type, is_seq2seq=True)
+    if model_type in _COMPOSED:
+        kind, encoder = _COMPOSED[model_type]
+        config = kind.from_encoder_decoder_configs(tiny_config(encoder, is_seq2seq=True), tiny_config("bert"))
+    else:
+        config = tiny_config(model_type, is_seq2seq=True)
     if depth or changes:
         fields = config.to_dict()
         config = type(config).from_dict(
@@ -23,8 +32,14 @@ def tiny_seq2seq(model_type, seed=0, depth=None, **changes):
     if getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0
     kind = transformers.AutoModelForSeq2SeqLM if model_type in TEXT_TYPES else transformers.AutoModelForSpeechSeq2Seq
+    with torch.device("meta"):
+        if kind.from_config(config).num_parameters() > _MAX_PARAMETERS:
+            raise ValueError("Its config does not shrink")
     torch.manual_seed(seed)
-    return randomize(kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval(), seed)
+    model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    computed = {name: model.get_parameter(name).clone() for name in model._keys_to_ignore_on_save or ()}
+    randomize(model, seed).load_state_dict(computed, strict=False)
+    return model
 
 
 def random_inputs(llm, *lengths, seed=0):
