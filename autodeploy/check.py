@@ -38,7 +38,7 @@ class Comparison(NamedTuple):
     name: str
     error: float
     own_error: float | None
-    """That of transformers itself in the same dtype: the smaller of its eager and sdpa paths. None in float32."""
+    """That of transformers itself, rounding as we do: the less of its eager and sdpa paths. None if nothing rounds."""
     allowed: float
 
     @property
@@ -82,19 +82,21 @@ def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int
             scored = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=_TOP), use_tqdm=False)
             cases = list(map(_case, prompts, generated, scored))
 
-    from autodeploy.frontend.reference import reference_logprobs
+    from autodeploy.frontend.reference import reference_logprobs, rounds_inputs
 
     source = ModelSource(
         find_model(model, chosen.revision), torch.float32, chosen.trust_remote_code, chosen.model_kwargs
     )
+    source = dataclasses.replace(source, quantization=chosen.quantization)
+    in_fp8 = {"fp8_products": rounds_inputs(source), "fp8_cache": chosen.kv_cache_config.dtype == "fp8"}
     inputs = [(case.tokens, case.wanted, case.encoder_input) for case in cases]
     with phases("transformers in float32", len(cases)) as advance:
         (reference,) = reference_logprobs(source, chosen.device, ["eager"], inputs, advance)
     peers = []
-    if chosen.dtype != torch.float32:
-        with phases("transformers in 16 bits", 2 * len(cases)) as advance:
+    if chosen.dtype != torch.float32 or any(in_fp8.values()):
+        with phases(f"transformers in {'FP8' if any(in_fp8.values()) else '16 bits'}", 2 * len(cases)) as advance:
             narrow = dataclasses.replace(source, dtype=chosen.dtype)
-            peers = reference_logprobs(narrow, chosen.device, ["eager", "sdpa"], inputs, advance)
+            peers = reference_logprobs(narrow, chosen.device, ["eager", "sdpa"], inputs, advance, **in_fp8)
 
     ours, *theirs = (_errors(cases, values, reference) for values in ([case.ours for case in cases], *peers))
     comparisons = []
