@@ -39,7 +39,7 @@ class QuantisedMatrix:
     group: int
     """Neighbouring columns that share a scale. A row's last group may be short."""
     zeros: Tensor | None = None  # uint8, shaped as `scales`; None is 8
-    order: Tensor | None = None  # (columns,) int64: the input that each column multiplies; None is in order
+    order: Tensor | None = None  # (..., columns) int64: the input that each column multiplies; None is in order
     rounds_inputs: bool = False
     """Each token may be rounded to FP8 too, with a scale of its own. The reference does; a kernel need not."""
 
@@ -54,7 +54,8 @@ class QuantisedMatrix:
     def __getitem__(self, index: int | slice) -> "QuantisedMatrix":
         """Experts of a stack, or a slice of a matrix's rows."""
         zeros = None if self.zeros is None else self.zeros[index]
-        return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=zeros)
+        order = self.order if self.order is None or self.order.ndim == 1 else self.order[index]
+        return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=zeros, order=order)
 
     def values(self) -> Tensor:
         """In float32, with the columns as they are stored."""

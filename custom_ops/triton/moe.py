@@ -92,7 +92,11 @@ def _product(
     count, outputs, _ = weight.shape
     out = x.new_empty((experts.numel(), Activation.parse(activation).width(outputs) if activation else outputs))
     x = x.reshape(-1, x.shape[-1])
-    x = x.contiguous() if isinstance(weight, Tensor) or weight.order is None else x.index_select(1, weight.order)
+    if isinstance(weight, Tensor) or weight.order is None:
+        x = x.contiguous()
+    else:  # each expert has an order of its own, so each pair gets a line
+        order = weight.order.expand(count, -1)[experts.flatten().clamp(0, count - 1)]
+        x = x.gather(1, order.view(len(x), -1)).view(order.shape)
     if groups is None:
         gemv(launch, out, x, weight, bias, activation, experts=experts)
     else:

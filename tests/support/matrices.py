@@ -29,5 +29,7 @@ def random_matrix(form, *shape, device="cpu", exact=False):
     codes = integers(0, 256, (*rows, inputs // 2))
     if kind == "mxfp4":
         return QuantisedMatrix(kind, codes, (127 + (scales / 3).log2()).round().byte(), group)
-    extras = (integers(6, 10, by_group), torch.randperm(inputs, device=device)) if "zeros" in form else ()
+    extras = (
+        (integers(6, 10, by_group), torch.rand(*rows[:-1], inputs, device=device).argsort()) if "zeros" in form else ()
+    )
     return QuantisedMatrix(kind, codes, (scales / 4).half(), group, *extras)
