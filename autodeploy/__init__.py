@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from autodeploy.frontend.export import export
     from autodeploy.llm import LLM
-    from autodeploy.options import CudaGraphConfig, KvCacheConfig
+    from autodeploy.options import CudaGraphConfig, KvCacheConfig, SpeculativeConfig
     from autodeploy.runtime.guided import GuidedDecodingParams
     from autodeploy.runtime.handle import RequestHandle
     from autodeploy.runtime.outputs import CompletionOutput, Logprob, RequestOutput
@@ -41,6 +41,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Segment",
+    "SpeculativeConfig",
     "Transcript",
     "TranscriptionHandle",
     "UnsupportedModelError",
@@ -55,7 +56,7 @@ _HOMES = {
     "RequestHandle": "runtime.handle",
     "TranscriptionHandle": "audio.handle",
     "export": "frontend.export",
-    **dict.fromkeys(["CudaGraphConfig", "KvCacheConfig"], "options"),
+    **dict.fromkeys(["CudaGraphConfig", "KvCacheConfig", "SpeculativeConfig"], "options"),
     **dict.fromkeys(["AudioError", "NotEnoughMemoryError", "OptionError"], "errors"),
     **dict.fromkeys(["Segment", "Transcript"], "audio.transcript"),
     **dict.fromkeys(["CompletionOutput", "Logprob", "RequestOutput"], "runtime.outputs"),

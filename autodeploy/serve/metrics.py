@@ -22,6 +22,9 @@ _COUNTERS = {
     "generated_tokens": "Tokens generated.",
     "preemptions": "Times that a sequence gave up its pages.",
     "steps": "Steps of the engine.",
+    "drafts": "Runs of tokens drafted for a sequence.",
+    "drafted_tokens": "Tokens in those drafts.",
+    "accepted_tokens": "Drafted tokens that were accepted.",
 }
 
 
@@ -37,6 +40,8 @@ class Metrics:
         self.responses = Counter(f"{_PREFIX}_http_responses", "Responses.", ["route", "status"], registry=registry)
         self.finished = Counter(f"{_PREFIX}_sequences_finished", "Sequences that ended.", ["reason"], registry=registry)
         self.admitted = Gauge(f"{_PREFIX}_sequences_admitted", "Sequences not yet replied to.", registry=registry)
+        self.audio_clients = Gauge(f"{_PREFIX}_audio_clients", "Uploads and live streams.", registry=registry)
+        self.audio = Counter(f"{_PREFIX}_audio_seconds", "Audio transcribed.", registry=registry)
         self.first_token = timing("time_to_first_token", "From a streamed request to its first token.")
         self.output_token = timing("time_per_output_token", "A streamed request's mean time between tokens.")
         self.request = timing("request", "From a request to its last token.")
