@@ -10,6 +10,7 @@ from autodeploy.cli.check import check
 from autodeploy.cli.explain import explain
 from autodeploy.cli.generate import generate
 from autodeploy.cli.serve import serve
+from autodeploy.cli.transcribe import transcribe
 from autodeploy.errors import AutoDeployError
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(serve)
+app.command()(transcribe)
 app.command()(explain)
 app.command()(check)
 app.add_typer(bench, name="bench")

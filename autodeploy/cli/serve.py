@@ -1,5 +1,6 @@
 """`autodeploy serve MODEL`."""
 
+import functools
 import os
 import signal
 from pathlib import Path
@@ -11,6 +12,7 @@ from autodeploy.serve.port import reserve_port
 from autodeploy.serve.settings import Settings
 
 _KEY_VARIABLE = "AUTODEPLOY_API_KEY"
+_audio = functools.partial(flag, rich_help_panel="Speech models")
 
 
 @with_engine_flags
@@ -35,6 +37,21 @@ def serve(
         float, flag("drain_timeout", "Seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = Settings.drain_timeout_s,
     access_log: Annotated[bool, flag("access_log", "Log each request's route, status and time.")] = False,
+    max_audio_bytes: Annotated[
+        int, _audio("max_audio_bytes", "A larger upload gets a 413.")
+    ] = Settings.max_audio_bytes,
+    max_audio_seconds: Annotated[
+        float, _audio("max_audio_seconds", "Of an upload or a live stream.")
+    ] = Settings.max_audio_s,
+    max_audio_clients: Annotated[
+        int, _audio("max_audio_clients", "Uploads and live streams at once.")
+    ] = Settings.max_audio_clients,
+    idle_timeout: Annotated[
+        float, _audio("idle_timeout", "Seconds that either may send nothing.")
+    ] = Settings.idle_timeout_s,
+    allow_origin: Annotated[
+        list[str] | None, _audio("allow_origin", "A web page's origin that may send audio.")
+    ] = None,
     options: dict[str, Any],
 ) -> None:
     """Compile a model, then serve it with OpenAI's API."""
@@ -42,7 +59,8 @@ def serve(
     # Not typer's envvar, which takes an empty key for none and would leave the server open.
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     name = model if served_model_name is None else served_model_name
-    settings = Settings(name, host, port, key, max_body_bytes, max_queue, drain_timeout, access_log)
+    audio = (max_audio_bytes, max_audio_seconds, max_audio_clients, idle_timeout, tuple(allow_origin or ()))
+    settings = Settings(name, host, port, key, max_body_bytes, max_queue, drain_timeout, access_log, *audio)
     if _is_worker():  # it ends with rank 0, which needs it in order to drain when torchrun signals both
         port = 0
         for number in (signal.SIGINT, signal.SIGTERM):

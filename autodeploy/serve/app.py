@@ -1,9 +1,10 @@
 """Puts the routes together."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from autodeploy import __version__
+from autodeploy.extras import require_extra
 from autodeploy.serve.bodies import hoist_definitions
 from autodeploy.serve.chat import chat_router
 from autodeploy.serve.completions import completions_router
@@ -18,17 +19,29 @@ from autodeploy.serve.status import status_router
 def create_app(service: Service) -> FastAPI:
     """It has no /docs page, which would load scripts from another site."""
     app = FastAPI(title="autodeploy", version=__version__, docs_url=None, redoc_url=None)
-    tokenizer = service.llm.tokenizer
-    spellings = None if tokenizer is None else Spellings(tokenizer.backend_tokenizer)
-    dialect = Dialect(tokenizer) if getattr(tokenizer, "chat_template", None) else None
-    app.include_router(chat_router(service, spellings, dialect))
-    app.include_router(completions_router(service, spellings))
-    app.include_router(status_router(service))
+    for router in (*(_audio_routers if service.takes_audio else _text_routers)(service), status_router(service)):
+        app.include_router(router)
     app.add_middleware(Guard, service=service)
     app.add_exception_handler(HTTPException, _routing_error)
     generate_openapi = app.openapi
     app.openapi = lambda: hoist_definitions(generate_openapi())  # type: ignore[method-assign]
     return app
+
+
+def _text_routers(service: Service) -> list[APIRouter]:
+    tokenizer = service.llm.tokenizer
+    spellings = None if tokenizer is None else Spellings(tokenizer.backend_tokenizer)
+    dialect = Dialect(tokenizer) if getattr(tokenizer, "chat_template", None) else None
+    return [chat_router(service, spellings, dialect), completions_router(service, spellings)]
+
+
+def _audio_routers(service: Service) -> list[APIRouter]:
+    require_extra("audio", "Serving a speech model", "av")
+    require_extra("serve", "Serving a speech model", "python_multipart", "websockets")
+    from autodeploy.serve.audio import audio_router
+    from autodeploy.serve.live import live_router
+
+    return [audio_router(service), live_router(service)]
 
 
 async def _routing_error(request: Request, error: Exception) -> Response:

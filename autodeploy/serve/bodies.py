@@ -15,19 +15,27 @@ async def read_body(request: Request, kind: type[Body]) -> tuple[Body, int]:
     """The body, and its size in bytes."""
     data = await request.body()
     # Also keeps web pages from using a server on localhost: a browser asks first before it sends this type.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if media_type(request) != "application/json":
         raise ApiError(415, "Send the body as JSON, with the header 'Content-Type: application/json'.")
+    return parse_json(data, kind), len(data)
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def parse_json(data: bytes, kind: type[Body]) -> Body:
     try:
         content = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     try:
-        return kind.model_validate(content), len(data)
+        return kind.model_validate(content)
     except ValidationError as error:
-        raise _explained(error, content) from None
+        raise explained(error, content) from None
 
 
-def _explained(error: ValidationError, content: Any) -> ApiError:
+def explained(error: ValidationError, content: Any) -> ApiError:
     """Of a union's complaints, the one that got furthest into the value."""
     problems = error.errors(include_url=False, include_context=False, include_input=False)
     paths = [_path(problem["loc"], content, problem["type"] == "missing") for problem in problems[:16]]
@@ -47,10 +55,10 @@ def _path(location: tuple[str | int, ...], value: Any, missing: bool) -> list[st
     return [*path, *location[len(location) - missing :]]
 
 
-def documented(kind: type[BaseModel]) -> dict[str, Any]:
+def documented(kind: type[BaseModel], media: str = "application/json") -> dict[str, Any]:
     """A route's `openapi_extra`."""
     schema = kind.model_json_schema(ref_template="#/components/schemas/{model}")
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    return {"requestBody": {"required": True, "content": {media: {"schema": schema}}}}
 
 
 def hoist_definitions(document: dict[str, Any]) -> dict[str, Any]:

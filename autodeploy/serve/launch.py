@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from autodeploy.errors import OptionError, first_line
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.tokenizer import render_chat
@@ -49,7 +51,7 @@ def launch(
             _install(llm.tokenizer, templates)
             service = Service(llm, settings, defaults)
             app = create_app(service)
-            _warm_up(llm, defaults)
+            _warm_up_speech(llm) if service.takes_audio else _warm_up(llm, defaults)
         _tune_process()
         Server(app, service, lambda: print(_greeting(service, listener), flush=True)).serve_on(listener)
 
@@ -91,6 +93,14 @@ def _warm_up(llm: LLM, defaults: dict[str, Any]) -> None:
         llm.generate([0], guided, use_tqdm=False)
 
 
+def _warm_up_speech(llm: LLM) -> None:
+    """Also refuses, before it listens, a model that cannot transcribe."""
+    noise = np.random.default_rng(0).normal(0, 0.1, 8000)
+    llm.transcribe((noise, 8000), max_tokens=4, no_speech_threshold=None)
+    with suppress(OptionError):  # the first use of a name loads a table
+        llm.transcribe((noise[:0], 8000), "English")
+
+
 def _tune_process() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
@@ -115,6 +125,11 @@ def _greeting(service: Service, listener: socket.socket) -> str:
         f"{settings.name} is ready at {url}",
         f"  curl {url}{'/chat' * chats}/completions -H 'Content-Type: application/json'{key} -d {data}",
     ]
+    if service.takes_audio:
+        lines[1:] = [
+            f"  curl {url}/audio/transcriptions{key} -F file=@speech.wav",
+            f"  Live audio, in WhisperLive's protocol: ws{url.removeprefix('http').removesuffix('/v1')}",
+        ]
     if settings.api_key and os.environ.get("AUTODEPLOY_API_KEY") != settings.api_key:
         lines.append("  Set AUTODEPLOY_API_KEY to the key first.")
     if not settings.api_key and not ipaddress.ip_address(host).is_loopback:

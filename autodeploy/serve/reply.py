@@ -11,17 +11,11 @@ from starlette.types import Receive, Scope, Send
 
 from autodeploy.runtime.handle import RequestHandle
 from autodeploy.runtime.outputs import CompletionOutput, RequestOutput
-from autodeploy.serve.encoding import LAST_EVENT, event, json_response
-from autodeploy.serve.errors import ApiError, as_api_error
+from autodeploy.serve.encoding import LAST_EVENT, STREAM_HEADERS, event, json_response
 from autodeploy.serve.protocol import GenerationRequest
 from autodeploy.serve.service import Service
 
 _QUICK_BODY_BYTES = 4096
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class Choice(Protocol):
@@ -82,7 +76,7 @@ class Reply(Response):
                 elif response := await self._whole():
                     await response(scope, receive, send)
             except Exception as error:
-                raise self._explained(error) from None
+                raise self._service.explained(error) from None
             finally:
                 self._abort()
                 if watcher:
@@ -102,13 +96,6 @@ class Reply(Response):
         for generation in self._generations:
             generation.handle.abort()
 
-    def _explained(self, error: Exception) -> ApiError:
-        try:
-            self._service.require_health()
-        except ApiError as unavailable:
-            return unavailable
-        return as_api_error(error)
-
     async def _whole(self) -> Response | None:
         results = [self._finished(await generation.handle) for generation in self._generations]
         if self._client_left:
@@ -123,14 +110,14 @@ class Reply(Response):
         return build() if first.logprobs is None else await asyncio.to_thread(build)
 
     async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         relays = [asyncio.create_task(self._relay(generation, send)) for generation in self._generations]
         try:
             await asyncio.gather(*relays)
             wanted = self._body.stream_options and self._body.stream_options.include_usage
             ending = event(self._head | {"choices": [], "usage": self._usage()}) if wanted else b""
         except Exception as error:
-            ending = event(self._explained(error).body)
+            ending = event(self._service.explained(error).body)
         finally:
             for task in relays:
                 task.cancel()

@@ -19,6 +19,7 @@ from autodeploy.serve.service import Service
 
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 _LAST_WORDS_S = 1.0
+_MAX_MESSAGE_BYTES = 4 * 2**20  # a minute of float32 audio
 
 
 class _Http(HttpToolsProtocol):
@@ -44,6 +45,10 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=_Http,
+            ws="websockets-sansio" if service.takes_audio else "none",
+            ws_max_size=_MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            ws_ping_timeout=None,  # a client that is far ahead is not being read, and neither are its pongs
             lifespan="off",
             log_config=None,
             log_level="error",
@@ -89,10 +94,19 @@ class Server(uvicorn.Server):
         except EngineError as error:
             self.failure, self._failed_s = error, self._failed_s or time.monotonic()
 
+    async def _close(self, sockets: list[socket.socket] | None) -> None:
+        """uvicorn closes WebSockets at once, so live streams first get a moment to send their last words."""
+        self._service.draining = True
+        for server in self.servers:
+            server.close()
+        while self._service.live_streams and time.monotonic() < (self._drain_until_s or 0):
+            await asyncio.sleep(0.02)
+        await super().shutdown(sockets)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if not self.failure:
             log.info("Draining: requests in flight have %g s to finish.", self._service.settings.drain_timeout_s)
-        closing = asyncio.create_task(super().shutdown(sockets))
+        closing = asyncio.create_task(self._close(sockets))
         while not closing.done() and time.monotonic() < (self._drain_until_s or 0):
             await asyncio.wait([closing], timeout=0.1)
         self._note_failure()

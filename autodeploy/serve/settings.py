@@ -1,5 +1,6 @@
 """The server's own options. Those of the engine are in `autodeploy.options`."""
 
+import re
 from dataclasses import dataclass, field
 
 from autodeploy.errors import OptionError
@@ -18,6 +19,11 @@ class Settings:
     """Sequences that may wait, beyond the `max_batch_size` that run."""
     drain_timeout_s: float = 25.0
     access_log: bool = False
+    max_audio_bytes: int = 128 * 2**20
+    max_audio_s: float = 4 * 3600.0
+    max_audio_clients: int = 256
+    idle_timeout_s: float = 60.0
+    allowed_origins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.name or not self.name.isprintable():
@@ -30,3 +36,10 @@ class Settings:
         integer("--max-body-bytes", self.max_body_bytes, 1024)
         integer("--max-queue", self.max_queue, 0, 500_000)
         number("--drain-timeout", self.drain_timeout_s, 0, 1e6)
+        integer("--max-audio-bytes", self.max_audio_bytes, 1024)
+        number("--max-audio-seconds", self.max_audio_s, 0, 1e9, above_low=True)
+        integer("--max-audio-clients", self.max_audio_clients, 1, 100_000)
+        number("--idle-timeout", self.idle_timeout_s, 0, 1e6, above_low=True)
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"[\w+.-]+://[^/*\s]+/?", origin):
+                raise OptionError(f"--allow-origin takes a scheme and a host, as in https://a.example, not {origin!r}.")
