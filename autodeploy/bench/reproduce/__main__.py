@@ -16,6 +16,7 @@
     sampling  `short` with sampling, and with detokenising, against greedy (qwen3-0.6b)
     soak      100,000 varied requests, a fifth of them cancelled (qwen3-0.6b)
     quality   the perplexity with FP8 weights, activations and cache (SmolLM2-360M-Instruct, from the Hub)
+    speech    audio seconds per second through `LLM.transcribe`, and the memory of long audio (whisper-large-v3-turbo)
     cpu       against transformers' `generate` on the CPU (SmolLM2-135M-Instruct, from the Hub)
     lookup    n-gram speculation against none, on the CPU (SmolLM2-135M-Instruct and 360M-Instruct, from the Hub)
     drafts    what a step with drafts costs, with lookup and with llama-3.2-1b as the draft model (llama-3.1-8b)
@@ -38,7 +39,7 @@ import yaml
 
 from autodeploy.bench.child import run_in_child
 from autodeploy.bench.reference import DESIGNS, OTHERS, TUNED, WORKLOADS
-from autodeploy.bench.reproduce import cpu, designs, host, perplexity, rates, soak, speculation, starts
+from autodeploy.bench.reproduce import cpu, designs, host, perplexity, rates, soak, speculation, speech, starts
 from autodeploy.bench.reproduce.job import Job, print_row
 from autodeploy.errors import AutoDeployError
 from autodeploy.validation import choice
@@ -62,6 +63,7 @@ SECTIONS = {
     "sampling": Section(rates.measure_sampling, rates.SAMPLING_COLUMNS, ("qwen3-0.6b",)),
     "soak": Section(soak.measure, soak.COLUMNS, ("qwen3-0.6b",)),
     "quality": Section(perplexity.measure, perplexity.COLUMNS, ("HuggingFaceTB/SmolLM2-360M-Instruct",)),
+    "speech": Section(speech.measure, speech.COLUMNS, speech.MODELS),
     "cpu": Section(cpu.measure, cpu.COLUMNS, ("HuggingFaceTB/SmolLM2-135M-Instruct",)),
     "lookup": Section(speculation.measure_lookup, speculation.LOOKUP_COLUMNS, speculation.REAL_MODELS),
     "drafts": Section(speculation.measure_costs, speculation.COST_COLUMNS, ("llama-3.1-8b",)),

@@ -1,0 +1,25 @@
+import pytest
+
+from support.engines import eventually, start
+from support.speech import WHISPER, Dictated
+
+
+@pytest.fixture(scope="package")
+def shared_dictated(tmp_path_factory):
+    dictated = Dictated(tmp_path_factory.mktemp("whisper"))
+    with dictated.llm:
+        yield dictated
+
+
+@pytest.fixture
+def dictated(shared_dictated):
+    yield shared_dictated
+    shared_dictated.script = None
+    shared_dictated.going.set()
+    eventually(lambda: not (stats := shared_dictated.llm.stats()).running + stats.waiting + stats.pages_in_use)
+
+
+@pytest.fixture(scope="package")
+def whisper():
+    with start(WHISPER) as llm:
+        yield llm

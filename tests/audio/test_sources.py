@@ -1,0 +1,173 @@
+"""From files and arrays to samples, and from samples to features."""
+
+import io
+import socket
+import struct
+
+import numpy as np
+import pytest
+import torch
+from transformers import WhisperFeatureExtractor
+
+from autodeploy import AudioError, OptionError
+from autodeploy.audio.features import Features
+from autodeploy.audio.pauses import cut, is_steady
+from autodeploy.audio.sources import blocks_of
+from autodeploy.frontend.speech import Spectrum
+from support.speech import RATE, bursts, encoded, hiss, samples_of
+
+
+def tone(rate=RATE, seconds=1, hertz=440):
+    return np.float32(0.5 * np.sin(2 * np.pi * hertz * np.arange(rate * seconds) / rate))
+
+
+def wav(channels, rate, chunk=b""):
+    data, count = np.int16(channels.T * 32767).tobytes(), len(channels)
+    body = b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, count, rate, 2 * count * rate, 2 * count, 16) + chunk
+    return b"RIFF" + struct.pack("<I", len(body) + 8 + len(data)) + body + b"data" + struct.pack("<I", len(data)) + data
+
+
+def assert_is_tone(samples, least=0.45, slack=0.01):
+    assert samples.dtype == np.float32 and len(samples) == pytest.approx(RATE, rel=slack)
+    middle = samples[RATE // 4 : 3 * RATE // 4]
+    levels = np.abs(np.fft.rfft(middle)) * 2 / len(middle)
+    assert levels.argmax() * 2 == 440 and least < levels.max() < 0.55 and np.delete(levels, 220).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "rate"),
+    [
+        *(("wav", f"pcm_{kind}", 44100) for kind in ("u8", "s16le", "s24le", "s32le", "f32le", "f64le")),
+        ("wav", "pcm_mulaw", 8000),
+        ("aiff", "pcm_s16be", 96000),
+        ("flac", "flac", 22050),
+        ("mp3", "libmp3lame", 44100),
+        ("mp4", "aac", 48000),
+        ("adts", "aac", 32000),
+        ("mpegts", "aac", 48000),
+        ("ogg", "libopus", 48000),
+        ("webm", "libopus", 48000),
+    ],
+)
+def test_any_ordinary_file(container, codec, rate):
+    assert_is_tone(samples_of(encoded(np.stack([tone()] * 2), container, codec, rate, "stereo")), slack=0.1)
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 9, 16])
+def test_any_channel_may_have_the_sound(count):
+    for live in (0, count // 2, count - 1):
+        channels = np.eye(count)[live, :, None] * tone(11025)
+        for audio in (wav(channels, 11025), (channels, 11025), (channels.T, 11025)):
+            assert_is_tone(samples_of(audio), least=0.45 / count)
+
+
+def test_channels_in_opposite_phase_do_not_cancel():
+    assert_is_tone(samples_of(wav(np.stack([tone(), -tone()]), RATE)))
+
+
+def test_arrays_of_any_type_and_files_of_any_kind(tmp_path):
+    x = tone()
+    arrays = [np.float64(x), np.float16(x), np.int16(x * 2**15), np.int32(x * 2**31), np.uint8(x * 128 + 128)]
+    (path := tmp_path / "http:é 1.mp3").write_bytes(data := wav(x[None], RATE))
+    unseekable = type("Pipe", (), {"read": io.BytesIO(data).read})()
+    tagged = wav(x[None], RATE, b"LIST" + struct.pack("<I", 16) + b"INFOINAM\x04\0\0\0\xe9t\xe9\0")  # not UTF-8
+    for audio in (
+        *((array, RATE) for array in (*arrays, torch.tensor(x).bfloat16(), x.tolist(), x[:, None])),
+        {"array": tone(48000), "sampling_rate": 48000.0},
+        *(path, str(path), bytearray(data), io.BytesIO(data), unseekable, tagged),
+    ):
+        assert_is_tone(samples_of(audio))
+    assert not len(samples_of(wav(np.empty((1, 0)), 8000))) and not len(samples_of((np.empty(0), 8000)))
+
+
+def test_a_file_that_changes_its_form_on_the_way():
+    data = encoded(tone(), "adts", "aac", 22050) + encoded(np.stack([tone()] * 2), "adts", "aac", 44100, "stereo")
+    samples = samples_of(data)
+    assert len(samples) == pytest.approx(2 * RATE, rel=0.1)
+    assert_is_tone(samples[-RATE:])
+
+
+def damaged(container, codec, every):
+    data = bytearray(encoded(hiss(20), container, codec))
+    data[9000:-6000:every] = bytes(len(data[9000:-6000:every]))
+    return data
+
+
+def test_what_is_lost_in_a_file_does_not_shift_the_rest():
+    for container, codec in (("flac", "flac"), ("ogg", "libopus")):
+        assert len(samples_of(damaged(container, codec, 30011))) / RATE == pytest.approx(20, abs=0.11)
+
+
+def test_what_is_not_audio_is_refused(tmp_path):
+    for audio, message in [
+        (b"", "not audio"),
+        (b"Dear diary\n" * 99, "not audio"),
+        (b"RIFF\xff\xff\xff\xffWAVEfmt ", "not audio"),
+        (damaged("mp4", "aac", 997), "damaged"),
+        (wav(tone()[None], 1), "at 1 Hz"),
+        (tmp_path / "none.wav", "No such file"),
+        (tmp_path, "directory"),
+    ]:
+        with pytest.raises(AudioError, match=message):
+            samples_of(audio)
+    for audio, message in [
+        (tone(), "needs its rate"),
+        ((tone(), 0), "sample_rate"),
+        ((b"x", RATE), "own sample rate"),
+        (([1, 2], RATE), "64-bit"),
+        ((np.zeros((99, 99)), RATE), "channels"),
+        (None, "not None"),
+    ]:
+        with pytest.raises(OptionError, match=message):
+            samples_of(audio)
+
+
+def test_the_duration_is_bounded_whatever_the_header_says():
+    for audio in (encoded(tone(seconds=3)), encoded(tone(seconds=3), "adts", "aac"), (tone(seconds=3), RATE)):
+        with pytest.raises(AudioError, match="limit of 2 s"):
+            list(blocks_of(audio, None, RATE, 2))
+
+
+def test_a_playlist_opens_no_other_file_or_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (other := tmp_path / "other.ts").write_bytes(encoded(tone(), "mpegts", "aac"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/other.ts"
+        for target in (other.name, other, url):
+            hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{target}\n#EXT-X-ENDLIST\n"
+            for name, text in (("a.m3u8", hls), ("a.ffconcat", f"ffconcat version 1.0\nfile {target}\n")):
+                (tmp_path / name).write_text(text)
+                for audio in (text.encode(), name):
+                    with pytest.raises(AudioError, match="not audio"):
+                        samples_of(audio)
+        with pytest.raises(AudioError, match="No such file"):
+            samples_of(url)
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("bins", [80, 128])
+def test_features_equal_those_of_transformers(bins, device):
+    windows = [bursts(30), hiss(2.5, 0.001), tone() + hiss(1, 0.01)]
+    expected = WhisperFeatureExtractor(bins)(windows, sampling_rate=RATE, return_tensors="pt").input_features
+    features = Features(Spectrum(bins, RATE, 160, 30, 400), torch.device(device)).compute(windows)
+    torch.testing.assert_close(features.cpu(), expected, rtol=0, atol=1e-4)
+
+
+def test_long_audio_is_cut_in_pauses_and_only_there_counts_as_clean():
+    samples = bursts(100)
+    for start_s, length_s in ((20, 0.6), (26, 0.3), (29, 0.1), (45, 0.3)):
+        samples[int(start_s * RATE) : int((start_s + length_s) * RATE)] *= 0.01
+    for size in (RATE, 77_777, len(samples)):
+        pieces = list(cut((samples[at : at + size] for at in range(0, len(samples), size)), 30 * RATE, RATE))
+        assert np.array_equal(np.concatenate([piece.samples for piece in pieces]), samples)
+        assert [piece.offset / RATE for piece in pieces] == pytest.approx([0, 20.4, 45.15, 75.15], abs=0.1)
+        assert [piece.ends_clean for piece in pieces] == [True, True, False, True]
+
+
+def test_hiss_and_hum_are_steady_unless_something_speaks_under_them():
+    hum = tone(seconds=30, hertz=50)
+    assert all(is_steady(x, RATE) for x in (hiss(30), hiss(1, 0.001), hum, hum + hiss(30, 0.01), tone(seconds=5)))
+    assert not any(is_steady(x, RATE) for x in (bursts(5), hum + bursts(30) / 30, bursts(30) * 2 + hiss(30)))
