@@ -15,7 +15,7 @@ from autodeploy.custom_ops.rounding import round_to_fp8
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.transforms.graph import LINEAR, SLICE, arguments, aten
 from autodeploy.weights.recipes import LEAST_GROUP, Derived, Form, Packed, Quantised, Recipe, Rows
-from autodeploy.weights.rows import Untraceable, quantised_in, rows_of
+from autodeploy.weights.rows import Untraceable, in_chunks, quantised_in, rows_of
 from autodeploy.weights.slicing import narrow
 
 _FP8 = Form("fp8", rounds_inputs=True)
@@ -57,23 +57,52 @@ def _refusal(recipe: Recipe, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"Cannot keep {name} packed: it {reason}.")
 
 
-def _form(rows: Rows, width: int) -> Form | None:
+def _form(rows: Rows, width: int, in_act_order: bool = False) -> Form | None:
     """That of `width` of the source's columns. A cut inside a group makes the groups smaller."""
     if not isinstance(source := rows.source, Quantised):
         return None
     form, start = source.form, rows.column
     if form.group == 1:
         raise Untraceable("has a scale for each input, not for each output")
-    if form.order and width != source.shape[-1]:
-        raise Untraceable("is in act-order, so its inputs cannot be split between ranks. Use world_size=1")
+    if form.kind != "fp8" and source.shape[-1] % LEAST_GROUP:
+        raise Untraceable(f"has {source.shape[-1]} inputs, which is no multiple of {LEAST_GROUP}")
+    if form.order or (in_act_order and form.group):
+        return form if width == source.shape[-1] else dataclasses.replace(form, group=_FAST_GROUP)
     group = None
     if form.group and start // form.group != (start + width - 1) // form.group:
         group = math.gcd(start, form.group)
-    if form.kind != "fp8" and source.shape[-1] % LEAST_GROUP:
-        raise Untraceable(f"has {source.shape[-1]} inputs, which is no multiple of {LEAST_GROUP}")
     if (group or 0) % LEAST_GROUP or (form.kind != "fp8" and (start % LEAST_GROUP or width % LEAST_GROUP)):
         raise Untraceable(f"would be cut at input {start or width}, inside a group. Use another world_size")
     return dataclasses.replace(form, group=group)
+
+
+def _stacked(recipe: Recipe) -> Packed:
+    """Each expert may have an order of its own."""
+    rows = rows_of(recipe)
+    orders: dict[int, str | None] = {}
+    for first, run in in_chunks(rows):
+        order = run.source.form.order if isinstance(run.source, Quantised) else None
+        if orders.setdefault(first // recipe.shape[1], order) != order:
+            raise Untraceable("is among experts whose gate and up projections are in different act-orders")
+    order = next(filter(None, orders.values()), None)
+    forms = (_form(run, recipe.shape[-1], bool(order)) for run in rows)
+    form, *others = {form and dataclasses.replace(form, order=order) for form in forms}
+    if others or form is None:
+        raise Untraceable("is among experts that are not all quantised alike")
+    return Packed(recipe.shape, recipe.dtype, form, tuple(rows))
+
+
+def _alike_parts(recipe: Recipe) -> list[Recipe]:
+    """A matrix, in runs of rows that are quantised alike or are plain."""
+    parts: list[Recipe] = []
+    start, width = 0, recipe.shape[1]
+    for form, runs in itertools.groupby(rows_of(recipe), lambda rows: _form(rows, width)):
+        count = sum(map(len, rows := tuple(runs)))
+        parts.append(
+            Packed((count, width), recipe.dtype, form, rows) if form else narrow(recipe, 0, start, start + count)
+        )
+        start += count
+    return parts
 
 
 class _Packer:
@@ -98,16 +127,9 @@ class _Packer:
         return self._graph
 
     def _pack(self, node: Node, matrix: Node, recipe: Recipe) -> None:
-        width = recipe.shape[-1]
-        alike = [(form, tuple(rows)) for form, rows in itertools.groupby(rows_of(recipe), lambda x: _form(x, width))]
-        parts: list[Recipe] = []
-        if len(alike) > 1 and node.target not in (LINEAR, ops.fused_linear):
-            in_order = any(form and form.order for form, _ in alike)
-            raise Untraceable(f"is among experts {'in act-order' if in_order else 'that are not all quantised alike'}")
-        for form, rows in alike:
-            start, count = sum(part.shape[0] for part in parts), sum(map(len, rows))
-            shape = (count, width) if len(alike) > 1 else recipe.shape
-            parts.append(Packed(shape, recipe.dtype, form, rows) if form else narrow(recipe, 0, start, start + count))
+        parts: list[Recipe] = [_stacked(recipe)] if len(recipe.shape) == 3 else _alike_parts(recipe)
+        if len(parts) > 1 and node.target not in (LINEAR, ops.fused_linear):
+            raise Untraceable("is joined to a weight that is not quantised alike")
         if len(parts) == 1:
             node.replace_input_with(matrix, self._weight(parts[0]))
         else:

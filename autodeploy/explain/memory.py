@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +27,7 @@ from autodeploy.sizing import (
 )
 from autodeploy.transforms.display.table import Row, Table
 from autodeploy.transforms.repeats import fold_numbers
+from autodeploy.weights.recipes import Packed
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class MemoryPlan:
     """An estimate, of what the engine measures by running its largest step."""
     num_pages: int
     """An estimate, since it follows from the two above."""
+    packed: dict[str, int]
+    """Of the weights' bytes, those in each quantised form."""
+    from_config: bool
+    """Whether a checkpoint's config had to tell which of its layers are quantised."""
 
     @property
     def paging(self) -> Paging:
@@ -65,7 +71,9 @@ def plan_memory(model: CompiledModel, options: Options) -> MemoryPlan:
     if model.encoder:
         each = limits.max_encoder_len if model.encoder_info and model.encoder_info.features else 1
         step = max(step, _largest_op(model.encoder, limits.max_encoder_tokens // each))
-    plan = MemoryPlan(model.weight_bytes, model.cache_layout, limits, free, step, 0)
+    plan = MemoryPlan(
+        model.weight_bytes, model.cache_layout, limits, free, step, 0, _packed(model), bool(model.info.quantization)
+    )
     taken = model.weight_bytes + step
     if taken >= free:
         return plan
@@ -75,6 +83,17 @@ def plan_memory(model: CompiledModel, options: Options) -> MemoryPlan:
     reserved = taken + Sampler.extra_bytes(limits.max_batch_size + 1, model.info.vocab_size)
     room = pool_bytes(options.device, idle.rehearse, 1.0, reserved, free) // plan.layout.page_bytes(limits.page_size)
     return dataclasses.replace(plan, num_pages=max(min(pages, room - 1), 0))
+
+
+def _packed(model: CompiledModel) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for recipe in dict.fromkeys(model.recipes.values()):
+        if isinstance(recipe, Packed):
+            form = recipe.form
+            words = [form.kind, f"groups of {form.group}" if form.group else "by row"]
+            words += ["act-order"] * bool(form.order) + ["FP8 inputs"] * form.rounds_inputs
+            sizes[", ".join(words)] += recipe.nbytes
+    return dict(sizes)
 
 
 def _largest_op(graph: Graph, num_tokens: int) -> int:
@@ -101,7 +120,11 @@ def memory_table(plan: MemoryPlan) -> Table:
         per_token += f"; {in_units(windows.count(None) * plan.layout.token_bytes)} once it has left the windows"
     sequence_pages = int(plan.paging.peak_pages(limits.max_seq_len - 1))
     rows = [
-        ("Weights", in_units(plan.weight_bytes), "exact, with position tables"),
+        (
+            "Weights",
+            in_units(plan.weight_bytes),
+            "estimate: by the config" if plan.from_config else "exact, with position tables",
+        ),
         ("Cache per token", in_units(plan.token_bytes), per_token),
         (f"Cache for {limits.max_seq_len:,} tokens", in_units(sequence_pages * page_bytes), "exact: one full sequence"),
         ("Free memory", in_units(plan.free_bytes), "now, before loading"),
@@ -116,6 +139,7 @@ def memory_table(plan: MemoryPlan) -> Table:
     if state_pages := plan.paging.state_pages:
         rows.insert(2, ("State per sequence", in_units(state_pages * page_bytes), "exact: recurrent layers"))
         rows.append(("States that fit", f"{plan.num_pages // state_pages:,}", "estimate: tokens share their pool"))
+    rows[1:1] = [("  of which packed", in_units(size), form) for form, size in plan.packed.items()]
     notes = []
     if 0 < plan.num_pages < sequence_pages:
         notes.append(f"The pool is too small for one sequence of {limits.max_seq_len:,} tokens.")

@@ -50,7 +50,7 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     dtype: torch.dtype
     quantization: str | None = None
-    """The checkpoint's method, or else what it is quantised to on loading."""
+    """The method of a checkpoint that comes quantised."""
 
     def resolve_length(self, max_seq_len: int | None, default_limit: int) -> int:
         if max_seq_len is None:

@@ -223,5 +223,5 @@ def describe(model: Any, source: ModelSource) -> ModelInfo:
         context_length=stretched_context(model) or next((x for x in lengths if isinstance(x, int) and x > 0), None),
         eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < len(embedding)})),
         dtype=embedding.dtype,
-        quantization=quantisation.method if (quantisation := quantisation_of(model.config)) else source.quantization,
+        quantization=quantisation.method if (quantisation := quantisation_of(model.config)) else None,
     )

@@ -1,6 +1,5 @@
 """Reads each library's arrangement of codes, scales and zero points as a `QuantisedMatrix`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -20,14 +19,14 @@ _ONE_IN_EACH = 0x11111111
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
-def _nibbles(words: Tensor) -> Tensor:
+def nibbles(words: Tensor) -> Tensor:
     """The last axis in fours of bits, lowest first."""
     pairs = _bytes(words)
     return torch.stack((pairs & 15, pairs >> 4), -1).flatten(1)
 
 
-def _paired(nibbles: Tensor) -> Tensor:
-    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+def paired(codes: Tensor) -> Tensor:
+    return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def _bytes(words: Tensor) -> Tensor:
@@ -43,9 +42,9 @@ def unpack(source: Quantised, rows: Rows, read: Read, device: torch.device) -> Q
         """From words that each hold eight neighbouring rows, along their last axis."""
         words = words[:, rows.start // 8 : -(-rows.stop // 8)].to(device)
         # GPTQ's first format stores each zero point less 1, and a 0 borrows from its neighbour.
-        nibbles = _nibbles(words + _ONE_IN_EACH if layout == "gptq" else words)
-        nibbles = nibbles.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1) if layout == "awq" else nibbles
-        return nibbles[:, rows.start % 8 :: rows.step][:, : len(rows)].T
+        fours = nibbles(words + _ONE_IN_EACH if layout == "gptq" else words)
+        fours = fours.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1) if layout == "awq" else fours
+        return fours[:, rows.start % 8 :: rows.step][:, : len(rows)].T
 
     codes, scales, zeros = read(source.codes), read(source.scales), read(source.zeros) if source.zeros else None
     if layout == "rows":
@@ -55,7 +54,7 @@ def unpack(source: Quantised, rows: Rows, read: Read, device: torch.device) -> Q
         scales = scales[rows.matrix % len(scales)][torch.arange(height)[picked] // source.block]
         zeros = None if zeros is None else across(zeros.T)
     else:
-        codes = _paired(across(codes)) if layout == "awq" else _bytes(codes[:, picked].to(device).T)
+        codes = paired(across(codes)) if layout == "awq" else _bytes(codes[:, picked].to(device).T)
         scales, zeros = scales[:, picked].T, None if zeros is None else across(zeros)
     if zeros is not None and not form.has_zeros:
         if bool((zeros != 8).any()):
@@ -69,7 +68,7 @@ def unpack(source: Quantised, rows: Rows, read: Read, device: torch.device) -> Q
         raise ModelLoadError(f"{_key(source.groups)} has changed since it was compiled. Set compile_cache=False.")
     order = order.to(device) if order is not None and form.order else None
     if order is not None:
-        codes = _paired(_nibbles(codes)[:, order])
+        codes = paired(nibbles(codes)[:, order])
     return QuantisedMatrix(form.kind, codes, scales.to(device), form.group or width, zeros, order)
 
 
@@ -80,27 +79,13 @@ def _key(recipe: Any) -> str:
 def column_order(source: Any, read: Read) -> Tensor:
     """The inputs, sorted by their groups."""
     width = source.shape[-1]
-    if source.groups is None:  # random weights
-        return torch.randperm(width, generator=torch.Generator().manual_seed(0))
+    if source.groups is None:  # only random weights then have an order
+        generator = torch.Generator().manual_seed(0)
+        return torch.randperm(width, generator=generator) if source.form.order else torch.arange(width)
     groups, order = read(source.groups).long().sort(stable=True)
     if not torch.equal(groups, torch.arange(width) // (source.form.group or width)):
         raise ModelLoadError(f"{_key(source.groups)} does not deal the inputs into groups of the config's size.")
     return order
-
-
-def cut_columns(matrix: QuantisedMatrix, start: int, width: int, group: int) -> QuantisedMatrix:
-    """`width` columns from `start`, in groups of `group`, none of which may span two of the matrix's."""
-    if (width, group) == (matrix.shape[-1], matrix.group):
-        return matrix
-    per_byte = 1 if matrix.kind == "fp8" else 2
-    old = torch.arange(start, start + width, group, device=matrix.codes.device) // matrix.group
-    return dataclasses.replace(
-        matrix,
-        codes=matrix.codes[:, start // per_byte : (start + width) // per_byte],
-        scales=matrix.scales[:, old],
-        zeros=None if matrix.zeros is None else matrix.zeros[:, old],
-        group=group,
-    )
 
 
 def quantise(values: Tensor, form: Form) -> QuantisedMatrix:
@@ -121,6 +106,4 @@ def quantise(values: Tensor, form: Form) -> QuantisedMatrix:
         midpoints = torch.tensor(_FP4_MIDPOINTS, device=values.device)
         codes = torch.bucketize(grouped.abs() / exponents.exp2(), midpoints, out_int32=True) + 8 * (grouped < 0)
         scales = (exponents + 127).to(torch.uint8)
-    return QuantisedMatrix(
-        form.kind, _paired(codes.flatten(1)[:, :width].to(torch.uint8)), scales[..., 0], group, zeros
-    )
+    return QuantisedMatrix(form.kind, paired(codes.flatten(1)[:, :width].to(torch.uint8)), scales[..., 0], group, zeros)

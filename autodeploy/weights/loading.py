@@ -12,7 +12,8 @@ from torch import Tensor
 from autodeploy.custom_ops.quantised import QuantisedMatrix
 from autodeploy.errors import ModelLoadError
 from autodeploy.weights.checkpoint import Checkpoint
-from autodeploy.weights.layouts import column_order, cut_columns, quantise, unpack
+from autodeploy.weights.columns import cut_run, cut_scattered, scattered
+from autodeploy.weights.layouts import column_order, quantise, unpack
 from autodeploy.weights.recipes import Constant, Derived, Packed, Quantised, Random, Recipe, Rows, Stored
 from autodeploy.weights.rows import in_chunks, rows_of
 from autodeploy.weights.slicing import narrow
@@ -93,7 +94,9 @@ class _Cook:
             return torch.empty(recipe.shape, dtype=recipe.dtype, device=self._device)
         form, parts = recipe.form, {name: self.allocate(part) for name, part in recipe.parts().items()}
         if form.order:
-            parts["order"].copy_(column_order(recipe.rows[0].source, self._value))
+            by_matrix = {first // recipe.shape[-2]: rows for first, rows in in_chunks(recipe.rows)}
+            orders = [scattered(recipe, rows, self._value).order for rows in by_matrix.values()]
+            parts["order"].copy_(torch.stack(orders).view_as(parts["order"]))
         return QuantisedMatrix(
             form.kind, group=form.group or recipe.shape[-1], rounds_inputs=form.rounds_inputs, **parts
         )
@@ -101,15 +104,21 @@ class _Cook:
     def jobs(self, out: Any, recipe: Recipe) -> Iterator[tuple[Any, ...]]:
         """Calls that fill `out`, in any order. Each returns the bytes that it wrote."""
         if isinstance(recipe, Packed):
-            yield from ((self._fill_rows, out, *piece) for piece in in_chunks(recipe.rows))
+            yield from ((self._fill_rows, out, recipe, *piece) for piece in in_chunks(recipe.rows))
         else:
             yield from ((self.fill, *piece) for piece in _pieces(out, recipe))
 
     @torch.inference_mode()
-    def _fill_rows(self, out: QuantisedMatrix, first: int, rows: Rows) -> int:
-        matrix = cut_columns(self._quantised(rows), rows.column, out.shape[-1], out.group)
-        if matrix.order is not None and (out.order is None or not torch.equal(matrix.order, out.order)):
-            raise ModelLoadError("The checkpoint's g_idx has changed since it was compiled. Set compile_cache=False.")
+    def _fill_rows(self, out: QuantisedMatrix, recipe: Packed, first: int, rows: Rows) -> int:
+        if out.order is None:
+            matrix = cut_run(self._quantised(rows), rows.column, recipe.shape[-1], out.group)
+        else:
+            columns, order = scattered(recipe, rows, self._value), out.order.view(-1, out.shape[-1])
+            if not torch.equal(columns.order, order[first // recipe.shape[-2]].cpu()):
+                raise ModelLoadError(
+                    "The checkpoint's g_idx has changed since it was compiled. Set compile_cache=False."
+                )
+            matrix = cut_scattered(self._quantised(rows), columns, out.group)
         written = 0
         for name in ("codes", "scales", "zeros"):
             if (part := getattr(out, name)) is not None:

@@ -1,5 +1,6 @@
 """Recipes: plain, hashable data that says how a tensor derives from a checkpoint."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -109,14 +110,23 @@ class Packed(Recipe):
     form: Form
     rows: tuple[Rows, ...]
 
+    @property
+    def num_columns(self) -> int:
+        """More than its inputs, if those are some of an act-order matrix's: each group's share is then padded."""
+        source, width, size = self.rows[0].source, self.shape[-1], self.form.group
+        if not self.form.order or width == source.shape[-1]:
+            return width
+        assert isinstance(source, Quantised) and source.form.group and size
+        return (width + math.ceil(source.shape[-1] / source.form.group) * (size - 1)) // size * size
+
     def parts(self) -> dict[str, Recipe]:
         """The shape and dtype of each of its tensors."""
-        (*outputs, width), form = self.shape, self.form
+        outputs, width, form = self.shape[:-1], self.num_columns, self.form
         by_group = (*outputs, -(-width // (form.group or width)))
         codes = Recipe(self.shape, FP8) if form.kind == "fp8" else Recipe((*outputs, width // 2), torch.uint8)
         parts = {"codes": codes, "scales": Recipe(by_group, form.scale_dtype)}
         parts |= {"zeros": Recipe(by_group, torch.uint8)} if form.has_zeros else {}
-        return parts | ({"order": Recipe((width,), torch.int64)} if form.order else {})
+        return parts | ({"order": Recipe((*outputs[:-1], width), torch.int64)} if form.order else {})
 
     @property
     def nbytes(self) -> int:

@@ -16,11 +16,14 @@ CPU = {"device": "cpu"}
     ("model_type", "writer", "layers", "meshes"),
     [
         ("llama", q.gptq(), q.LAYERS, [(2, 1), (3, 1)]),
+        ("llama", q.gptq(sym=True, seed_of=q.by_input), q.LAYERS, [(3, 1)]),
+        ("qwen3_moe", q.gptq(16, seed_of=q.by_input), q.LAYERS, [(4, 2)]),
         ("qwen2", q.awq(), r".*(q|o|up|down)_proj\.weight", [(4, 1)]),
         ("qwen3_moe", q.compressed_fp8(24, 32), q.LAYERS, [(2, 1), (3, 3)]),
         ("mixtral", q.compressed_int4(symmetric=False), q.LAYERS, [(4, 2)]),
         ("gpt_oss", q.mxfp4(), r".*experts\.(gate_up|down)_proj", [(4, 1), (2, 2)]),
     ],
+    ids=["gptq", "act-order", "act-order experts", "awq in part", "fp8 experts", "int4 experts", "mxfp4"],
 )
 def test_a_checkpoint(model_type, writer, layers, meshes, tmp_path, workers, monkeypatch):
     """96 features in groups of 32 are cut inside a group by 2 and by 4 ranks."""
@@ -35,16 +38,9 @@ def test_a_checkpoint(model_type, writer, layers, meshes, tmp_path, workers, mon
         assert whole <= sum(counts) <= 1.15 * whole and max(counts) <= whole * (1 / size + 0.1)
 
 
-@pytest.mark.parametrize(
-    ("changes", "writer", "words"),
-    [
-        ({}, q.gptq(seed_of=len), "act-order, so its inputs cannot be split"),
-        ({"head_dim": 10}, q.compressed_int4(16), "would be cut at input 20, inside a group"),
-    ],
-)
-def test_a_cut_that_cannot_be_made(changes, writer, words, tmp_path, workers):
-    q.save_quantised(small_model("llama", **changes), tmp_path, writer)
-    with pytest.raises(UnsupportedModelError, match=words):
+def test_a_cut_that_cannot_be_made(tmp_path, workers):
+    q.save_quantised(small_model("llama", head_dim=10), tmp_path, q.compressed_int4(16))
+    with pytest.raises(UnsupportedModelError, match="would be cut at input 20, inside a group"):
         start(tmp_path, world_size=2, **CPU)
 
 

@@ -4,6 +4,7 @@ tests/weights/test_libraries.py compares the same readers with the formats' own 
 """
 
 import re
+import zlib
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -166,3 +167,8 @@ def packed_values(model):
 def count_values(folder, layers=LAYERS):
     """Of a plain checkpoint's tensors whose keys match `layers`."""
     return sum(x.numel() for key, x in load_file(folder / "model.safetensors").items() if re.fullmatch(layers, key))
+
+
+def by_input(key):
+    """As in GPTQ, layers that read the same input have the same order."""
+    return zlib.crc32(key.replace("k_proj", "q_proj").replace("v_proj", "q_proj").replace("up_", "gate_").encode())

@@ -58,7 +58,8 @@ def test_an_engine_keeps_the_codes(model_type, tmp_path, monkeypatch):
     (plain,), (packed,) = compiled
     saved = plain.weight_bytes - packed.weight_bytes
     assert q.packed_values(packed) == q.count_values(tmp_path) and 2.9 < saved / q.packed_values(packed) < 3
-    assert explain(tmp_path, **options).memory.weight_bytes == packed.weight_bytes
+    explained = explain(tmp_path, **options)
+    assert explained.memory.weight_bytes == packed.weight_bytes and "fp8, by row, FP8 inputs" in repr(explained)
 
 
 @pytest.mark.slow

@@ -22,11 +22,6 @@ KEY = "model.layers.0.mlp.down_proj"
 CPU = {"device": "cpu"}
 
 
-def by_input(key):
-    """As in GPTQ, layers that read the same input have the same order."""
-    return zlib.crc32(key.replace("k_proj", "q_proj").replace("v_proj", "q_proj").replace("up_", "gate_").encode())
-
-
 def by_layer(key):
     return zlib.crc32(key.encode())
 
@@ -35,10 +30,10 @@ WRITERS = {
     "gptq": q.gptq(),
     "gptq v2, a short last group": q.gptq(48, version="gptq_v2"),
     "gptq symmetric, by row": q.gptq(-1, sym=True),
-    "gptq act-order": q.gptq(seed_of=by_input),
+    "gptq act-order": q.gptq(seed_of=q.by_input),
     "awq": q.awq(),
     "compressed int4": q.compressed_int4(),
-    "compressed int4 with zeros and act-order": q.compressed_int4(symmetric=False, seed_of=by_input),
+    "compressed int4 with zeros and act-order": q.compressed_int4(symmetric=False, seed_of=q.by_input),
     "compressed fp8": q.compressed_fp8(),
     "block fp8": q.block_fp8(),
     "modelopt": q.modelopt(),
@@ -78,6 +73,7 @@ def case(model_type, writer, layers=q.LAYERS, unpacked="", *, name, marks=slow):
         case("gpt2", q.gptq(), name="transposed"),
         case("phi3", q.awq(), name="fused"),
         case("mixtral", q.gptq(), name="renamed experts"),
+        case("qwen3_moe", q.gptq(16, seed_of=q.by_input), name="an order for each expert"),
         case("qwen3_moe", q.compressed_int4(symmetric=False), name="int4"),
         case("qwen3_moe", q.modelopt(), name="a scale for each expert"),
         case("deepseek_v3", q.block_fp8(16, 16), unpacked=r".*kv_b_proj\.weight", name="latents"),
@@ -100,7 +96,7 @@ def test_an_engine(model_type, writer, layers, unpacked, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model_type", "writer", "layers"),
     [
-        ("llama", q.gptq(seed_of=by_input), q.LAYERS),
+        ("llama", q.gptq(seed_of=q.by_input), q.LAYERS),
         ("qwen3_moe", q.block_fp8(), q.LAYERS),
         ("gpt_oss", q.mxfp4(), EXPERTS),
     ],
@@ -221,7 +217,7 @@ def test_a_quantised_model_that_is_already_loaded():
 def test_experts_that_cannot_share_a_stack(tmp_path):
     model = small_model("mixtral")
     q.save_quantised(model, tmp_path, q.gptq(seed_of=by_layer))
-    with pytest.raises(UnsupportedModelError, match="among experts in act-order"):
+    with pytest.raises(UnsupportedModelError, match="in different act-orders"):
         start(tmp_path)
     q.save_quantised(model, tmp_path, q.gptq(), r".*experts\.[0-6]\.w1\.weight")
     with pytest.raises(UnsupportedModelError, match="not all quantised alike"):
@@ -230,9 +226,9 @@ def test_experts_that_cannot_share_a_stack(tmp_path):
 
 @slow
 def test_a_new_order_under_an_old_compiled_model(llama, tmp_path):
-    q.save_quantised(llama, tmp_path, q.gptq(seed_of=by_input))
+    q.save_quantised(llama, tmp_path, q.gptq(seed_of=q.by_input))
     start(tmp_path, **CPU).shutdown()
-    plain = q.save_quantised(llama, tmp_path, q.gptq(seed_of=lambda key: by_input(key) + 1))
+    plain = q.save_quantised(llama, tmp_path, q.gptq(seed_of=lambda key: q.by_input(key) + 1))
     with start(tmp_path, **CPU) as llm:
         assert_follows(plain, llm, lengths=(9,), new_tokens=1)
     q.save_quantised(llama, tmp_path, q.gptq(seed_of=by_layer))

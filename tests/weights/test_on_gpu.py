@@ -15,13 +15,14 @@ SIZES = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
     [
         ("llama", q.gptq(128, seed_of=len), {"dtype": "float32"}),
         ("qwen3_moe", q.awq(), {"dtype": "float16"}),
+        ("qwen3_moe", q.gptq(16, seed_of=q.by_input), {}),
         ("llama", q.compressed_int4(), {}),
         ("llama", q.modelopt(), {}),
         ("mixtral", q.block_fp8(128, 128), {}),
         ("gpt_oss", q.mxfp4(), {}),
         ("mixtral", None, {"quantization": "fp8", "kv_cache_config": {"dtype": "fp8"}}),
     ],
-    ids=["gptq", "awq", "compressed", "modelopt", "block", "mxfp4", "on-loading"],
+    ids=["gptq", "awq", "act-order", "compressed", "modelopt", "block", "mxfp4", "on-loading"],
 )
 def test_it_passes_check(model_type, writer, options, tmp_path):
     model, layers = small_model(model_type, **SIZES), r".*experts\.(gate_up|down)_proj"
