@@ -105,18 +105,23 @@ def _gemv(
 
 
 def choose_strip(outputs: int, inputs: int, form: Form) -> Strip:
+    """A narrow product's programs are few, and follow a short kernel, so their weights can be on the way by then."""
+    ahead = 16 * (outputs <= min(inputs, 4096))
     if form.per_word == 8:
-        depth = min(max(power_of_2(inputs), 32), 1024 if outputs > 4096 else 2048)
-        return Strip(4, depth, 2) if depth == 2048 else Strip(16, depth, 4)
+        if outputs > 8192 or inputs <= 1024:
+            return Strip(16, min(max(power_of_2(inputs), 32), 1024), 4)
+        if outputs > 4096:
+            return Strip(8, 2048, 4)
+        return Strip(16, 2048, 8, ahead * (inputs <= 8192)) if outputs > 3072 else Strip(4, 2048, 2, ahead)
     if form.kind:
         depth = min(max(power_of_2(inputs), 32), 2048)
-        return Strip(4, depth, 4, 16) if outputs <= 4096 and 1024 <= inputs <= 8192 else Strip(8, depth, 4)
+        return Strip(4, depth, 4, ahead) if outputs <= 4096 and 1024 <= inputs <= 8192 else Strip(8, depth, 4)
     if inputs <= 1024:
         depth = min(power_of_2(inputs), 512)
-        return Strip(min((4096 if outputs > 4096 else 2048) // depth, 32), depth, 4)
+        return Strip(min((4096 if outputs > 4096 else 2048) // depth, 32), depth, 4, ahead)
     if inputs <= 2048:
-        return Strip(4 if 2048 < outputs < 8192 else 2, 1024, 4)
-    return Strip(2, 1024 if inputs <= 4096 and outputs > 1024 else 2048, 4)
+        return Strip(4 if 2048 < outputs < 8192 else 2, 1024, 4, ahead)
+    return Strip(2, 1024 if inputs <= 4096 and outputs > 1024 else 2048, 4, ahead)
 
 
 def gemv(

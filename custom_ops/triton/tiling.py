@@ -78,7 +78,7 @@ def unpacking_tiling(tokens: int, outputs: int, inputs: int, target: Target) -> 
     tokens = max(power_of_2(tokens), 16)
     rows = 128 if tokens <= 32 or (tokens == 64 and outputs > 32 * target.multiprocessors) else 64
     splits = min(_splits(cdiv(outputs, rows), 0, inputs, 2 * target.multiprocessors), 4)
-    return Tiling(tokens, rows, 64 if tokens == 128 else 128, 4, 4, splits, 4)
+    return Tiling(tokens, rows, 64 if tokens == 128 else 128, 4, 3 if tokens == 32 else 4, splits, 4)
 
 
 def _splits(tiles: int, outputs: int, inputs: int, multiprocessors: int) -> int:
