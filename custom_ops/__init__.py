@@ -2,7 +2,7 @@
 
 from autodeploy.custom_ops.activation import Activation, activate
 from autodeploy.custom_ops.attention import attention, head_major_attention, rope
-from autodeploy.custom_ops.cross import cross_attention, encoder_attention, paged_cross_attention
+from autodeploy.custom_ops.cross import cross_attention, encoder_attention, paged_cross_attention, store_keys
 from autodeploy.custom_ops.latent import latent_attention
 from autodeploy.custom_ops.lengths import cached_lengths, sequence_lengths
 from autodeploy.custom_ops.linear import fused_linear
@@ -46,4 +46,5 @@ __all__ = [
     "sample",
     "select_keys",
     "sequence_lengths",
+    "store_keys",
 ]

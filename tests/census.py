@@ -1,7 +1,7 @@
 """Runs a tiny model of every causal LM and sequence-to-sequence type in transformers through the engine.
 
-The batch is mixed, in chunks and padded. Each must equal transformers or be refused with a reason. Exits with 1 if any is wrong or crashes, or is no longer
-equal where docs/models.md says so for this version of transformers.
+The batch is mixed, in chunks and padded. Each must equal transformers or be refused with a reason. Exits with 1 if any
+is wrong or crashes, or is no longer equal where docs/models.md says so for this version of transformers.
 """
 
 import argparse

@@ -60,6 +60,7 @@ def test_features_and_texts_equal_transformers(whisper, bart):
         assert_follows_encoder(model, llm)
 
 
+@pytest.mark.slow
 def test_a_relative_bias_also_from_the_compile_cache(tmp_path_factory):
     model, folder = saved(tmp_path_factory, "t5")
     for options in ({}, PADDED):
@@ -188,6 +189,7 @@ def test_bad_prompts(whisper, bart):
     assert token_ids(cut) == token_ids(bart[1].generate([long[-32:]], exactly(3)))
 
 
+@pytest.mark.slow
 def test_a_start_outside_the_vocabulary_is_refused(tmp_path):
     tiny_seq2seq("t5", depth=1).save_pretrained(tmp_path)
     edit_json(tmp_path / "generation_config.json", decoder_start_token_id=256)
@@ -206,6 +208,22 @@ def test_float16_overflows_are_clamped(model_type):
     assert logits_after(model, prompt, [0]).isfinite().all()
     with start(model, dtype="float16") as llm:
         assert_scores(model, prompt, llm.generate(prompt, exactly(3, logprobs=2)), tolerance=0.03)
+
+
+@pytest.mark.slow
+def test_the_cache_and_the_weights_can_be_fp8(bart):
+    """Rounding changes the result far less than another input does."""
+    (model, _, folder), (own, other, prompt) = bart, random_prompts(20, 3, 40)
+    with start(folder, quantization="fp8", kv_cache_config={"dtype": "fp8"}) as llm:
+        result = llm.generate({"encoder_input": own, "prompt_token_ids": prompt}, exactly(1, prompt_logprobs=0))
+    ours = torch.tensor(
+        [x[token].logprob for x, token in zip(result.outputs[0].prompt_logprobs[1:], prompt[1:], strict=True)]
+    )
+    near, far = (
+        (logits_after(model, x, prompt).log_softmax(-1)[range(39), prompt[1:]] - ours).abs().mean()
+        for x in (own, other)
+    )
+    assert 0 < near < far / 5
 
 
 def doing_more_on_overflow(module, inputs, output):

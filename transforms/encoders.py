@@ -35,6 +35,7 @@ from autodeploy.transforms.pattern import op
 from autodeploy.transforms.report import Report, Site
 from autodeploy.transforms.rewrite import Match, code_line, record_match, require, rewrite
 
+_UNKNOWN_PAIR = "it is neither within one sequence nor from the decoder to the encoder"
 _UNKNOWN_MASK = "its mask or bias is no window, and no look-up by distance"
 
 
@@ -86,7 +87,7 @@ def settle_attention(gm: GraphModule, causality: Causality) -> Report:
         options = causality.options([Term("add", x, 1.0) for x in masks], (-2, -1), q, k)
         sees_all = options == {"causal": False}
         if counts_of(q) != counts_of(k):
-            require(counts_of(q) == decoding and not decoding & counts_of(k), "its keys are not the encoder's alone")
+            require(counts_of(q) == decoding and not decoding & counts_of(k), _UNKNOWN_PAIR)
             require(sees_all and not biases, "it masks or biases the encoder's keys")
             return emit(cross.cross_attention, q, k, v, scale, softcap)
         if counts_of(q) == decoding:

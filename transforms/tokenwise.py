@@ -86,7 +86,9 @@ def token_places(gm: GraphModule) -> dict[Node, Place]:
     for node in calls(gm, ops.attention):  # before its mask, whose ops would say less
         if not arguments(node)["causal"] or arguments(node)["mask"] is not None:
             why = node.meta.get("unsettled")
-            raise _refusal(node, f"is not supported: {why}" if why else "is not plain causal or sliding-window attention")
+            raise _refusal(
+                node, f"is not supported: {why}" if why else "is not plain causal or sliding-window attention"
+            )
     for node in calls(gm, ops.head_major_attention):
         if arguments(node)["indices"] is not None:
             raise _refusal(node, "chooses its keys in a way that is not recognised")

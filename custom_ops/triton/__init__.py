@@ -40,10 +40,11 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     ops.rms_norm: rowwise.rms_norm,
     ops.route: moe.route,
     ops.sample: sampling.sample,
+    ops.store_keys: cross.store_keys,
+    torch.ops.aten.layer_norm.default: rowwise.layer_norm,
     torch.ops.aten.linear.default: linear.fused_linear,
 }
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_MAX_ROW = 65536
 _MAX_EXPERTS = 4096
 
 
@@ -66,8 +67,8 @@ def unsupported(op: Any, args: dict[str, Any], target: Target) -> str | None:
         return f"a convolution can span at most {conv.MAX_TAPS} tokens, not {taps}"
     if op is ops.cached_recurrence and first.shape[-1] > STATE_LINE:
         return f"a recurrence's keys can have at most {STATE_LINE} features, not {first.shape[-1]}"
-    if (op in (ops.rms_norm, ops.add_rms_norm) or args.get("norm_eps")) and first.shape[-1] > _MAX_ROW:
-        return f"a norm can span at most {_MAX_ROW} features, not {first.shape[-1]}"
+    if (op in (ops.rms_norm, ops.add_rms_norm) or args.get("norm_eps")) and first.shape[-1] > rowwise.MAX_ROW:
+        return f"a norm can span at most {rowwise.MAX_ROW} features, not {first.shape[-1]}"
     if (
         op in (ops.moe, ops.expert_linear)
         and (count := args["up" if op is ops.moe else "weight"].shape[0]) > _MAX_EXPERTS

@@ -11,7 +11,7 @@ from autodeploy.custom_ops.step import TILE_TOKENS, Step
 from autodeploy.custom_ops.triton.attention import SPARE_TILES, decode_blocks, layout_of, options_of, prefill_blocks
 from autodeploy.custom_ops.triton.common import wait_for_inputs
 from autodeploy.custom_ops.triton.decode import conclude
-from autodeploy.custom_ops.triton.flash import NO_SCORE, attend, finish, load_heads
+from autodeploy.custom_ops.triton.flash import NO_SCORE, Layout, attend, finish, load_heads, slots, store_slots
 from autodeploy.custom_ops.triton.fp8 import for_kernel
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
 
@@ -107,6 +107,45 @@ def _tiles(
             tl.store(out + where, finish(top, total, result, None, heads), stored)
 
 
+@triton.jit(do_not_specialize_on_alignment=["places"])
+def _store(
+    k: tl.tensor,
+    v: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    places: tl.tensor,
+    k_stride: int,
+    v_stride: int,
+    L: tl.constexpr,
+    BH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, e = tl.program_id(0).to(tl.int64), tl.arange(0, L.value_block)[None, :]
+    head = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
+    real, head = head < L.kv_heads, tl.minimum(head, L.kv_heads - 1)
+    wait_for_inputs(PDL)
+    place = tl.load(places + token) + tl.zeros((1, 1), tl.int64)
+    key = load_heads(k + token * k_stride + head * L.key_size, 0, None, None, None, L)
+    value = tl.load(v + token * v_stride + head * L.value_size + e, e < L.value_size, 0.0)
+    key_slot, value_slot = slots(keys, values, place // L.page_size, head, place, L)
+    store_slots(key_slot, value_slot, key, value, real, L)
+
+
+def _layout(q: Tensor, k_cache: Tensor, v_cache: Tensor, scale: float, softcap: float | None) -> Layout:
+    paging = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0))
+    return layout_of(q, k_cache.transpose(1, 2), v_cache, *paging, 0, False, 0.0, scale, 0, softcap or 0.0)
+
+
+def store_keys(
+    launch: Launcher, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, line: int
+) -> None:
+    layout = _layout(k, k_cache, v_cache, 1.0, None)
+    heads = min(power_of_2(layout.kv_heads), max(1, 2048 // layout.key_block))
+    k, v = (as_rows(x.flatten(2)) for x in (k, v))
+    tensors = (k, v, *(for_kernel(cache, launch.target) for cache in (k_cache, v_cache)), slots[line])
+    launch(_store, (len(k), cdiv(layout.kv_heads, heads)), *tensors, k.stride(0), v.stride(0), L=layout, BH=heads)
+
+
 def paged_cross_attention(
     launch: Launcher,
     q: Tensor,
@@ -118,8 +157,7 @@ def paged_cross_attention(
     softcap: float | None = None,
 ) -> Tensor:
     _, rows, single_rows, tiles, counts, page_table = Step(*step)
-    paging, target = (k_cache.shape[2], k_cache.stride(0), v_cache.stride(0)), launch.target
-    layout = layout_of(q, k_cache.transpose(1, 2), v_cache, *paging, 0, False, 0.0, scale, 0, softcap or 0.0)
+    layout, target = _layout(q, k_cache, v_cache, scale, softcap), launch.target
     tokens, itemsize = q.shape[1], q.element_size()
     out = (q.new_zeros if len(tiles) else q.new_empty)((*q.shape[:3], layout.value_size))
     q, caches = as_rows(q.flatten(2)), [for_kernel(cache, launch.target) for cache in (k_cache, v_cache)]

@@ -1,5 +1,7 @@
 """Norms, activations and rounding to FP8, on their own."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +13,8 @@ from autodeploy.custom_ops.triton.common import activation_constants, apply_acti
 from autodeploy.custom_ops.triton.fp8 import LARGEST, for_kernel, narrow
 from autodeploy.custom_ops.triton.launcher import Launcher, as_rows, cdiv, power_of_2
 
+MAX_ROW = 65536
+
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _rms_norm(
@@ -20,6 +24,7 @@ def _rms_norm(
     out: tl.tensor,
     total: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     num_rows: int,
     x_stride: int,
     residual_stride: int,
@@ -28,6 +33,7 @@ def _rms_norm(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     NORM: tl.constexpr,
+    CENTRED: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -38,17 +44,23 @@ def _rms_norm(
     values = tl.load(x + row * x_stride + column, live, 0.0).to(tl.float32)
     if weight is not None:
         gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + column, column < WIDTH, 0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + row * residual_stride + column, live, 0.0).to(tl.float32)
         values = values.to(total.dtype.element_ty)
         tl.store(total + row * WIDTH + column, values, live)
         values = values.to(tl.float32)
+    if CENTRED:
+        values = tl.where(column < WIDTH, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     if NORM:
         values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     if weight is not None:
         if ROUND_FIRST:
             values = values.to(out.dtype.element_ty).to(tl.float32)
         values *= gain
+    if bias is not None:
+        values += shift
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(values), 1)[:, None] * (1 / LARGEST), 2.0**-120)
         tl.store(scales + row, scale, row < num_rows)
@@ -64,6 +76,8 @@ def _normalise(
     eps: float | None,
     round_first: bool,
     scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    centred: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     out = x.new_empty(x.shape, dtype=x.dtype if scales is None else FP8)
     total = None if residual is None else x.new_empty(x.shape)
@@ -79,8 +93,9 @@ def _normalise(
         for_kernel(out, launch.target),
         total,
         scales,
+        None if bias is None else bias.contiguous(),
     )
-    options = {"NORM": eps is not None, "ROUND_FIRST": round_first}
+    options = {"NORM": eps is not None, "CENTRED": centred, "ROUND_FIRST": round_first}
     launch(_rms_norm, (cdiv(count, rows),), *tensors, count, *strides, eps or 0.0, **sizes, **options)
     return out, total
 
@@ -93,6 +108,21 @@ def add_rms_norm(
     launch: Launcher, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, round_first: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     return _normalise(launch, x, residual, weight, eps, round_first)
+
+
+def layer_norm(
+    launch: Launcher,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *_: bool,
+) -> Tensor:
+    """It takes all that torch's does."""
+    if len(shape) > 1 or shape[0] > MAX_ROW or x.dtype == torch.float64:
+        return torch.nn.functional.layer_norm(x, shape, weight, bias, eps)
+    return _normalise(launch, x, None, weight, eps, False, bias=bias, centred=True)[0]
 
 
 def to_fp8(
