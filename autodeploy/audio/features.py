@@ -19,7 +19,6 @@ class Features:
         self._spectrum, self._device = spectrum, device
         self._filters = torch.from_numpy(_mel_filters(spectrum)).to(device, torch.float32)
         self._taper = torch.hann_window(spectrum.fft_size, device=device)
-        self._waiting: list[tuple[np.ndarray, asyncio.Future[Tensor]]] = []
 
     @torch.inference_mode()
     def compute(self, windows: Sequence[np.ndarray]) -> Tensor:
@@ -33,8 +32,15 @@ class Features:
         levels = (self._filters @ transform[..., :-1].abs().square_().contiguous()).clamp_(min=1e-10).log10_()
         return levels.clamp_(min=levels.amax((1, 2), keepdim=True) - 8).add_(4).div_(4)
 
+
+class Batcher:
+    """Computes together the windows that one turn of an event loop asks for."""
+
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self._waiting: list[tuple[np.ndarray, asyncio.Future[Tensor]]] = []
+
     async def of(self, samples: np.ndarray) -> Tensor:
-        """Computed together with the other windows that this turn of the event loop asks for."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._serve, loop)
@@ -44,7 +50,9 @@ class Features:
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         batch, self._waiting = [one for one in self._waiting[:_BATCH] if not one[1].done()], self._waiting[_BATCH:]
         try:
-            for index, features in enumerate(self.compute([samples for samples, _ in batch]) if batch else ()):
+            for index, features in enumerate(
+                self._features.compute([samples for samples, _ in batch]) if batch else ()
+            ):
                 batch[index][1].set_result(features)
         except Exception as error:
             for _, future in batch:

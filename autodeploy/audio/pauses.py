@@ -35,19 +35,28 @@ def powers(samples: np.ndarray, rate: int) -> np.ndarray:
         return np.einsum("ij,ij->i", frames, frames) / size - (np.einsum("ij->i", frames) / size) ** 2
 
 
-def audible(samples: np.ndarray, rate: int) -> np.ndarray | None:
-    """`samples`, scaled down if they are far beyond full scale, or None if they are silent."""
-    loudest = float(powers(samples, rate).max(initial=0))
+class Sound(NamedTuple):
+    samples: np.ndarray
+    """Scaled down, if they were far beyond full scale."""
+    onset_s: float
+    """Shortly before the first thing that could be speech."""
+
+
+def sound_of(samples: np.ndarray, rate: int, skip_steady: bool) -> Sound | None:
+    """None if there can be no speech."""
+    levels = powers(samples, rate)
+    loudest = float(levels.max(initial=0))
     if not np.isfinite(loudest) or not np.isfinite(samples[-rate // _FRAMES_PER_S :]).all():
         raise AudioError("The audio has samples that are NaN or infinite.")
-    if loudest < _SILENT:
+    if loudest < _SILENT or (skip_steady and _is_steady(samples, levels, rate)):
         return None
-    return samples / np.abs(samples).max() if loudest > _FULL_SCALE else samples
+    onset_s = max(int((levels > _FAINT * loudest).argmax()) / _FRAMES_PER_S - _SYLLABLE_S, 0)
+    return Sound(samples / np.abs(samples).max() if loudest > _FULL_SCALE else samples, onset_s)
 
 
-def is_steady(samples: np.ndarray, rate: int) -> bool:
+def _is_steady(samples: np.ndarray, levels: np.ndarray, rate: int) -> bool:
     """Whether no octave of the voice ever rises above its usual level, as in hiss or hum. Syllables would."""
-    levels = _smoothed(powers(samples, rate), _SYLLABLE_S)
+    levels = _smoothed(levels, _SYLLABLE_S)
     if len(samples) < rate or levels.max() > _STEADY**3 * np.median(levels):  # spares speech the transform
         return False
     size = 2 * (rate // _FRAMES_PER_S)
@@ -55,12 +64,6 @@ def is_steady(samples: np.ndarray, rate: int) -> bool:
     octaves = np.add.reduceat(np.abs(np.fft.rfft(frames)) ** 2, _OCTAVES_HZ * size // rate, 1)
     bands = (_smoothed(band, _SYLLABLE_S) + size**2 * _SILENT for band in octaves.T)
     return all(band.max() < _STEADY * np.median(band) for band in bands)
-
-
-def onset_s(samples: np.ndarray, rate: int) -> float:
-    """Shortly before the first sound that could be speech."""
-    levels = _smoothed(powers(samples, rate), _GAP_S)
-    return max(int((levels > _FAINT * levels.max()).argmax()) / _FRAMES_PER_S - _SYLLABLE_S, 0) if len(levels) else 0
 
 
 def is_quiet_from(samples: np.ndarray, start: int, rate: int) -> bool:

@@ -5,12 +5,13 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from autodeploy.audio.features import Features
+from autodeploy.audio.features import Batcher
 from autodeploy.audio.listening import Heard, Language, Listener, Place
-from autodeploy.audio.pauses import Piece, audible, cut, is_steady, nearest_gap, onset_s
+from autodeploy.audio.pauses import Piece, cut, nearest_gap, sound_of
 from autodeploy.audio.transcript import Segment, Transcript
 from autodeploy.frontend.speech import Spectrum
 from autodeploy.runtime.sources import EncoderInput
@@ -18,6 +19,11 @@ from autodeploy.runtime.sources import EncoderInput
 LOOKAHEAD = 16  # pieces of one recording; this is what bounds its memory
 REACH_S = 0.3  # how far from a timestamp the gap between two words is looked for
 _LEAST_STEP_S = 0.5
+
+
+class _Input(NamedTuple):
+    features: EncoderInput
+    onset_s: float
 
 
 @dataclass
@@ -38,7 +44,7 @@ class Recording:
     def __init__(
         self,
         spectrum: Spectrum,
-        features: Features,
+        features: Batcher,
         listener: Listener,
         language: str | None,
         detect_first: bool,
@@ -66,7 +72,7 @@ class Recording:
                     piece, first = await asyncio.to_thread(next, pieces), None
                     if self._language is None and (self._detect_first or not piece.is_last):
                         first = await self._input(piece.samples)
-                        self._language = await self._listener.detect(first) if first else None
+                        self._language = await self._listener.detect(first.features) if first else None
                 except BaseException:
                     places.release()
                     raise
@@ -77,17 +83,15 @@ class Recording:
                 if piece.is_last:
                     break
 
-    async def _input(self, window: np.ndarray) -> EncoderInput | None:
-        samples = audible(window, self._rate)
-        if samples is None or (self._listener.is_gated and is_steady(samples, self._rate)):
-            return None
-        return EncoderInput(await self._features.of(samples))
+    async def _input(self, window: np.ndarray) -> _Input | None:
+        sound = sound_of(window, self._rate, skip_steady=self._listener.is_gated)
+        return sound and _Input(EncoderInput(await self._features.of(sound.samples)), sound.onset_s)
 
     async def _hear(
         self,
         piece: Piece,
         part: _Part,
-        start: "asyncio.Task[np.ndarray] | EncoderInput | None",
+        start: "asyncio.Task[np.ndarray] | _Input | None",
         language: Language | None,
     ) -> np.ndarray:
         """Returns the samples that it leaves to the next piece.
@@ -102,13 +106,13 @@ class Recording:
         rest = np.concatenate((await start, piece.samples)) if isinstance(start, asyncio.Task) else piece.samples
         while len(rest) and (piece.ends_clean or len(rest) >= self._window):
             window, ends_clean = rest[: self._window], piece.ends_clean and len(rest) <= self._window
-            features = start if isinstance(start, EncoderInput) else await self._input(window)
+            given = start if isinstance(start, _Input) else await self._input(window)
             heard, start = Heard(), None
-            if features:
+            if given:
                 start_s = (part.end - len(rest)) / self._rate
-                place = Place(start_s, len(window) / self._rate, onset_s(window, self._rate), ends_clean)
+                place = Place(start_s, len(window) / self._rate, given.onset_s, ends_clean)
                 is_shown = self._streaming and part is self._parts[0]
-                heard = await self._listener.listen(features, place, language, show if is_shown else None)
+                heard = await self._listener.listen(given.features, place, language, show if is_shown else None)
             part.earlier += heard.segments
             language = language or heard.language
             show(Heard(language=language))

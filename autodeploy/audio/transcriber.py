@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autodeploy.audio.features import Features
+from autodeploy.audio.features import Batcher, Features
 from autodeploy.audio.handle import Progress, TranscriptionHandle
 from autodeploy.audio.listening import Listener
 from autodeploy.audio.options import TranscribeOptions
@@ -22,6 +22,7 @@ from autodeploy.frontend.speech import SpeechFormat, read_speech_format
 
 _MAX_RECORDINGS = 256  # being read at once; the others wait
 _MAX_PIECES = 128
+_STARTS_PER_TURN = 4
 
 
 class Transcriber:
@@ -31,6 +32,7 @@ class Transcriber:
         self._tokenizer, self._device = tokenizer, device
         self._lock = threading.Lock()
         self._shift: _Shift | None = None
+        self._features: Features | None = None
         self._speech: SpeechFormat | tuple[type[AutoDeployError], str]
         try:
             self._speech = read_speech_format(source)
@@ -87,7 +89,10 @@ class Transcriber:
 
         async def work(blocks: Any, progress: Progress, shift: _Shift) -> None:
             async with shift.recordings:
-                features = shift.features = shift.features or Features(speech.spectrum, self._device)
+                async with shift.turnstile:  # or the encoder would idle until every recording had been opened
+                    await asyncio.sleep(0)
+                self._features = self._features or Features(speech.spectrum, self._device)
+                features = shift.batcher = shift.batcher or Batcher(self._features)
                 recording = Recording(
                     speech.spectrum, features, listener, language, detect_first, streaming, progress.publish
                 )
@@ -131,7 +136,8 @@ class _Shift:
         self.loop, self.count = asyncio.new_event_loop(), 0
         self.tasks: dict[Progress, asyncio.Task[None]] = {}
         self.recordings, self.pieces = asyncio.Semaphore(_MAX_RECORDINGS), asyncio.Semaphore(_MAX_PIECES)
-        self.features: Features | None = None
+        self.turnstile = asyncio.Semaphore(_STARTS_PER_TURN)
+        self.batcher: Batcher | None = None
         threading.Thread(target=self._run, name="autodeploy-audio", daemon=True).start()
 
     def _run(self) -> None:

@@ -1,7 +1,11 @@
+from importlib.util import find_spec
+
 import pytest
 
 from support.engines import eventually, start
 from support.speech import WHISPER, Dictated
+
+collect_ignore = [] if find_spec("openai") else ["test_server.py", "test_clients.py"]  # as on a bare GPU machine
 
 
 @pytest.fixture(scope="package")

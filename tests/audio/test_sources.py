@@ -11,7 +11,7 @@ from transformers import WhisperFeatureExtractor
 
 from autodeploy import AudioError, OptionError
 from autodeploy.audio.features import Features
-from autodeploy.audio.pauses import cut, is_steady
+from autodeploy.audio.pauses import cut, sound_of
 from autodeploy.audio.sources import blocks_of
 from autodeploy.frontend.speech import Spectrum
 from support.speech import RATE, bursts, encoded, hiss, samples_of
@@ -169,5 +169,7 @@ def test_long_audio_is_cut_in_pauses_and_only_there_counts_as_clean():
 
 def test_hiss_and_hum_are_steady_unless_something_speaks_under_them():
     hum = tone(seconds=30, hertz=50)
-    assert all(is_steady(x, RATE) for x in (hiss(30), hiss(1, 0.001), hum, hum + hiss(30, 0.01), tone(seconds=5)))
-    assert not any(is_steady(x, RATE) for x in (bursts(5), hum + bursts(30) / 30, bursts(30) * 2 + hiss(30)))
+    assert not any(
+        sound_of(x, RATE, True) for x in (hiss(30), hiss(1, 0.001), hum, hum + hiss(30, 0.01), tone(seconds=5))
+    )
+    assert all(sound_of(x, RATE, True) for x in (bursts(5), hum + bursts(30) / 30, bursts(30) * 2 + hiss(30)))

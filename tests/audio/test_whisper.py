@@ -98,7 +98,7 @@ def test_no_word_is_lost_at_the_cuts_and_times_do_not_drift(whisper, pause_s):
 
 @real
 def test_any_channels_rate_and_type_give_the_same_words(whisper):
-    samples = clip(SENTENCES[2])
+    samples = clip(SENTENCES[12])
     centre = np.eye(6)[2, :, None] * samples
     forms = [
         (np.int16(samples * 2**15), RATE),
@@ -107,7 +107,7 @@ def test_any_channels_rate_and_type_give_the_same_words(whisper):
         encoded(np.stack([samples, -samples]), "mp4", "aac", 44100, "stereo"),
         encoded(centre, "flac", "flac", 96000, "5.1"),
     ]
-    assert [words(one.text) for one in whisper.transcribe(forms)] == [words(SENTENCES[2])] * len(forms)
+    assert [words(one.text) for one in whisper.transcribe(forms)] == [words(SENTENCES[12])] * len(forms)
 
 
 @real
