@@ -1,0 +1,1 @@
+from autodeploy.triton_backend import TritonPythonModel  # noqa: F401
