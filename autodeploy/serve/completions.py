@@ -41,6 +41,8 @@ def _generate(
 ) -> Iterator[Generation]:
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of must equal n: every output that is generated is returned.", "best_of")
+    if body.echo and service.llm.encoder:
+        raise ApiError(400, "This model's prompt goes to its encoder, so it cannot be echoed or scored.", "echo")
     if spellings is None and (body.echo or body.logprobs is not None or not body.return_token_ids):
         raise OptionError("This server has no tokenizer. Set return_token_ids, and neither echo nor logprobs.")
     own = {

@@ -144,7 +144,8 @@ class Reply(Response):
         return result
 
     def _usage(self) -> dict[str, Any]:
-        prompt = sum(len(generation.handle.prompt_token_ids) for generation in self._generations)
+        handles = (generation.handle for generation in self._generations)
+        prompt = sum(len(handle.prompt_token_ids) + len(handle.encoder_prompt_token_ids or ()) for handle in handles)
         output = sum(choice.num_tokens for generation in self._generations for choice in generation.choices)
         counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
         return counts | {"prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
