@@ -20,6 +20,10 @@ from autodeploy.errors import UnsupportedModelError
 from autodeploy.runtime.config import Program
 
 _LINEAR = torch.ops.aten.linear.default
+# `torch.compile` would only call it, and compile again for each batch size.
+_CONVOLUTION = torch.ops.aten.conv1d.default
+LAYER_NORM = torch.ops.aten.layer_norm.default
+"""It goes to a kernel when `torch.compile` has nothing to fuse it with."""
 _MATRIX_ARGUMENTS: dict[Any, tuple[int, ...]] = {
     _LINEAR: (1,),
     ops.fused_linear: (1,),
@@ -37,7 +41,7 @@ def has_kernel(node: Node) -> bool:
         weight, *bias = node.all_input_nodes[1:] or [node]
         sizes = [x.meta["spec"].shape for x in (weight, *bias) if x.op == "get_attr"]
         return len(sizes) == 1 + len(bias) and len(sizes[0]) == 2 and sizes[1:] in ([], [sizes[0][:1]])
-    return node.target in ops.REFERENCES and node.target is not ops.rope
+    return (node.target in ops.REFERENCES and node.target is not ops.rope) or node.target is _CONVOLUTION
 
 
 def matrices_of(node: Node) -> list[Node]:
@@ -89,7 +93,7 @@ def _function(
     # Graphs and GraphModules have reference cycles, so whatever holds device memory stays outside them.
     attributes: dict[str, Any] = dict(weights)
     for node in list(graph.nodes):
-        if has_kernel(node) or isinstance(node.target, Island):
+        if has_kernel(node) or node.target is LAYER_NORM or isinstance(node.target, Island):
             attributes[node.name] = kernels.implementation(node.target)
             with graph.inserting_before(node):
                 for matrix in matrices_of(node):

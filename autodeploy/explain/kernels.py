@@ -8,7 +8,7 @@ from torch.fx import Node
 from autodeploy import custom_ops as ops
 from autodeploy.compile.islands import find_islands
 from autodeploy.compile.kernels import Kernels
-from autodeploy.compile.lowering import has_kernel
+from autodeploy.compile.lowering import LAYER_NORM, has_kernel
 from autodeploy.compile.model import CompiledModel
 from autodeploy.custom_ops.collectives import COLLECTIVES
 from autodeploy.transforms.display.table import Row, Table
@@ -54,6 +54,8 @@ def choose_kernels(model: CompiledModel, graph: Snapshot, kernels: Kernels, use_
                 runner = "refused" if refusal else _runner(node.target, kernels)
                 runner = "collective" if node.target in COLLECTIVES else runner
                 choices.append(Choice(node.name, op.module, _describe(node), runner, refusal))
+            elif node.target is LAYER_NORM and node not in compiled and kernels.name != Kernels.name:
+                choices.append(Choice(node.name, op.module, op.function, kernels.name))
             elif op.computes or op.function == "to":  # a cast counts as a view, since it may be one
                 runner = "torch.compile" if node in compiled else "torch"
                 choices.append(Choice(node.name, op.module, op.function, runner, has_kernel=False))
