@@ -63,6 +63,8 @@ class LLM:
         self._intake = Intake(compiled.info, self._tokenizer, length, length < compiled.max_seq_len, sources)
         self.options = dataclasses.replace(chosen, dtype=compiled.info.dtype, max_seq_len=length)
         """The options in force, with every automatic choice filled in."""
+        self.quantization = compiled.info.quantization or chosen.quantization
+        """The checkpoint's own method, such as `gptq`, or else the option."""
         self.vocab_size = compiled.info.vocab_size
         self.startup_seconds = phases.seconds
         """By phase."""

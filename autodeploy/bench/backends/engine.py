@@ -49,7 +49,7 @@ def _facts(llm: LLM) -> Facts:
         device=device_name(options.device),
         dtype=dtype_name(options.dtype),
         kv_cache_dtype=dtype_name(options.dtype) if cache.dtype == "auto" else cache.dtype,
-        quantization=options.quantization,
+        quantization=llm.quantization,
         speculation=drafts and drafts.decoding_type,
         tp_size=options.world_size or 1,
         ep_size=options.moe_expert_parallel_size or 1,
