@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autodeploy.compile.cache import compile_models
+from autodeploy.compile.cache_dtype import with_cache_dtype
 from autodeploy.compile.model import CompiledModel
 from autodeploy.compile.saved_tokenizer import find_tokenizer
 from autodeploy.compile.step_costs import step_cost, verifying_seconds
@@ -68,8 +69,9 @@ def _compile_draft(target: CompiledModel, tokenizer: Any, options: Options) -> t
         model = find_model(model, None, weights=not options.skip_loading_weights)
     source = ModelSource(model, options.dtype, options.trust_remote_code, {}, options.skip_loading_weights)
     checkpoint = open_weights(source)
-    [draft] = compile_models(source, checkpoint, quiet, use_cache=options.compile_cache)
-    _require_support(draft)
+    models = compile_models(source, checkpoint, quiet, use_cache=options.compile_cache)
+    _require_support(models[0])
+    [draft] = with_cache_dtype(models, options.kv_cache_config.dtype)
     own = None if tokenizer is None else find_tokenizer(source, None, options.compile_cache)
     sizes = (draft.info.vocab_size, target.info.vocab_size)
     if own is None and sizes[0] != sizes[1]:

@@ -23,7 +23,7 @@ class _Speeds(NamedTuple):
 
 
 # Fitted to an H100 and to one core of an EPYC. On a slower GPU the pause matters less, so it errs towards no drafts.
-_SPEEDS = {"cuda": _Speeds(3e12, 5e14, 12e-6, 12e-6, 5e-4), "cpu": _Speeds(5.5e10, 1e11, 4.5e-4, 2e-5, 0.0)}
+_SPEEDS = {"cuda": _Speeds(3e12, 5e14, 12e-6, 2e-5, 8e-4), "cpu": _Speeds(5.5e10, 1e11, 4.5e-4, 2e-5, 0.0)}
 
 
 def step_cost(model: CompiledModel, device: torch.device) -> StepCost:

@@ -71,6 +71,14 @@ class Delivery:
         if len(streams := rows[self._streamed[rows] & ~ended]):
             self._update(streams)
 
+    def deliver_quietly(self, rows: np.ndarray, drafts: np.ndarray, accepted: np.ndarray) -> np.ndarray:
+        """Record each row's accepted drafts, up to the first that needs a closer look. Returns how many."""
+        quiet = (drafts[:, :, None] != self._stop_ids[rows, None]).all(2) & ~self._inspected[rows, None]
+        counts = np.minimum(quiet.cumprod(1).sum(1), accepted)
+        self._scheduler.record_drafts(rows, drafts, counts)
+        self.generated_tokens += int(counts.sum())
+        return counts
+
     def _update(self, rows: np.ndarray) -> None:
         """Pass on every first token, and then the tokens of as many rows as the time allows, longest waiting first."""
         scheduler, now_s = self._scheduler, time.monotonic()

@@ -227,7 +227,7 @@ class Engine:
         tokens, scores = launched.wait()
         waited_s = time.monotonic() - started
         if self._speculator and self._speculator.is_verifying:
-            return waited_s + self._speculator.deliver(launched.batch, tokens, scores, self._delivery.deliver)
+            return waited_s + self._speculator.deliver(launched.batch, tokens, scores, self._delivery)
         self._delivery.deliver(launched.batch, tokens, scores)
         return waited_s
 

@@ -103,6 +103,13 @@ class Scheduler:
         self.known[rows] = known = known + 1
         return known == self.limit[rows]
 
+    def record_drafts(self, rows: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
+        """Take the first `counts` of each row's line of `tokens`: accepted drafts, which the same step has cached."""
+        lines, offsets = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
+        self.tokens[rows[lines], self.known[rows[lines]] + offsets] = tokens[lines, offsets]
+        for lengths in (self.known, self.cached, self.length):
+            lengths[rows] += counts
+
     def schedule(self) -> Batch | None:
         """The next step. None when there is nothing to do until the step in flight has been recorded."""
         if self.tables.paging.restarts:

@@ -17,9 +17,8 @@ from autodeploy.custom_ops.triton.prefill import append, prefill
 from autodeploy.custom_ops.triton.short_runs import MAX_TOKENS, short_runs
 
 SPARE_TILES = 16  # programs beyond those for full tiles; any further tiles take another turn
-_SHORT_BLOCKS = (32, 64, 4, 3)
 _SHORT_PIECES = {"MAX_PIECES": 16, "LEAST_KEYS": 128}
-_SHORT_WAVES = 2
+_SHORT_PROGRAMS = 2  # for each multiprocessor
 
 
 class Delegate(NamedTuple):
@@ -78,7 +77,7 @@ def prefill_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | No
 
 
 def short_blocks(layout: Layout, itemsize: int, target: Target) -> Blocks | None:
-    wanted = Blocks(16, 32, 4, 2) if itemsize == 4 or layout.value_block > 128 else Blocks(*_SHORT_BLOCKS)
+    wanted = Blocks(16, 32, 4, 2) if itemsize == 4 or layout.value_block > 128 else Blocks(32, 64, 4, 3)
     return wanted.within(target, layout.key_block, layout.value_block, itemsize, 16)
 
 
@@ -145,7 +144,7 @@ def paged_attention(
     elif len(tiles) and tokens <= MAX_TOKENS.value:
         blocks = short_blocks(layout, q.element_size(), target)
         assert blocks is not None
-        grid = (layout.kv_heads, cdiv(_SHORT_WAVES * target.multiprocessors, layout.kv_heads))
+        grid = (layout.kv_heads, cdiv(_SHORT_PROGRAMS * target.multiprocessors, layout.kv_heads))
         partials = q.new_empty(grid[0] * grid[1] * blocks.queries * (layout.value_block + 4), dtype=torch.float32)
         rest: tuple[Any, ...] = (*for_tiles, partials, launch.counters)
         launch(short_runs, grid, q, *shared, *rest, L=layout, **_SHORT_PIECES, **options_of(blocks))

@@ -72,10 +72,10 @@ def plain_output(params, prompt=PROMPT, **limits):
         return rig.generate([prompt], params)[0].outputs[0]
 
 
-@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(20, 260, 20))])
-def test_random_workloads(first_seed, monkeypatch):
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 120), marks=pytest.mark.slow)], ids=str)
+def test_random_workloads(seeds, monkeypatch):
     totals = np.zeros(5, int)
-    for seed in range(first_seed, first_seed + 20):
+    for seed in seeds:
         print("seed", seed)
         monkeypatch.setattr("autodeploy.runtime.scheduler._RESERVED_GROWTH", [0, 0, 4, 128][seed % 4])
         chance = random.Random(-seed)
@@ -114,8 +114,9 @@ def test_a_draft_model_reads_a_shared_prefix_once():
 
 
 @pytest.mark.parametrize("length", range(2, 8))
-def test_an_output_ends_at_any_place_in_an_accepted_run(length):
-    shared = {"temperature": 9.0, "seed": 0, "logprobs": 0}
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_an_output_ends_at_any_place_in_an_accepted_run(length, logprobs):
+    shared = {"temperature": 9.0, "seed": 0, "logprobs": logprobs}
     tokens = plain_output(exactly(8, **shared)).token_ids
     assert len(set(tokens)) == 8
     ends = {

@@ -7,20 +7,18 @@ The scheduler counts a draft only once it is accepted, so nothing is rolled back
 published. The slots of rejected drafts are written again before they are read.
 """
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodeploy.runtime.config import Limits
+from autodeploy.runtime.delivery import Delivery
 from autodeploy.runtime.outputs import acceptance_length
 from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
 from autodeploy.runtime.scripts import script_of
 from autodeploy.runtime.speculation.drafter import Drafter, batch_of
 from autodeploy.runtime.speculation.policy import Costs, Record, worthwhile_counts
-
-Deliver = Callable[[Batch, np.ndarray, np.ndarray | None], None]
 
 
 @dataclass(slots=True)
@@ -96,7 +94,7 @@ class Speculator:
         step.admitted, step.page_changes = batch.admitted, batch.page_changes
         return step
 
-    def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None, deliver: Deliver) -> float:
+    def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None, delivery: Delivery) -> float:
         """Hand on a verifying step's results as those of so many plain steps, any of which may end a sequence.
 
         Returns the seconds that the step's drafts were waited for.
@@ -110,16 +108,19 @@ class Speculator:
         self._drafter.accept(rows[had], counts[had], accepted[had])
         self.tally.drafts += int(had.sum())
         self.tally.drafted_tokens += int(counts.sum())
-        for index in range(accepted.max() + 1):
-            lines = firsts[(accepted >= index) & (scheduler.ticket[rows] == batch.pick_tickets[firsts])] + index
-            going = batch.pick_rows[lines]
-            if index:
-                scheduler.cached[going] += 1
-                scheduler.length[going] += 1
-                self.tally.accepted_tokens += len(lines)
-            part = replace(batch, picks=lines, pick_rows=going, pick_tickets=batch.pick_tickets[lines])
-            deliver(part, tokens[lines], None if scores is None else scores[lines])
-        return self._drafter.waited_s
+        quiet = delivery.deliver_quietly(rows, drafts, accepted)
+        self.tally.accepted_tokens += int(quiet.sum())
+        lines, lasts = firsts + quiet, firsts + accepted
+        while True:
+            rows, tickets = batch.pick_rows[lines], batch.pick_tickets[lines]
+            part = replace(batch, picks=lines, pick_rows=rows, pick_tickets=tickets)
+            delivery.deliver(part, tokens[lines], None if scores is None else scores[lines])
+            if not (going := (lines < lasts) & (scheduler.ticket[rows] == tickets)).any():
+                return self._drafter.waited_s
+            scheduler.cached[rows[going]] += 1
+            scheduler.length[rows[going]] += 1
+            lines, lasts = lines[going] + 1, lasts[going]
+            self.tally.accepted_tokens += len(lines)
 
     def _plan(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """How many tokens to draft after each row's known ones, and their levels."""
