@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -17,7 +18,8 @@ from autodeploy.runtime.transfer import upload
 _CACHED_GRAMMARS = 64
 _REHEARSED_TOKENS = 4
 _WAVES = (slice(1), slice(1, 16), slice(16, None))
-_MAX_THREADS = 4  # a usual mask takes some 20 microseconds, and idle threads spin
+_MAX_THREADS = 4  # idle threads spin
+_DEAR_MASK_S = 1e-4  # a usual mask takes a tenth of this, which is less than handing it to a thread can
 
 
 class GrammarCompiler:
@@ -75,7 +77,8 @@ class Masks:
     def __init__(self, device: torch.device) -> None:
         from llguidance import LLExecutor
 
-        self._executor, self._device = LLExecutor(min(_MAX_THREADS, os.cpu_count() or 1)), device
+        self._executors = {count: LLExecutor(count) for count in {1, min(_MAX_THREADS, os.cpu_count() or 1)}}
+        self._threads, self._device = 1, device
         self._bits = upload(1 << np.arange(8, dtype=np.uint8), device)
         self._lines = np.empty(0, np.int64)
         self._masks = torch.empty(0, 0, dtype=torch.uint8)
@@ -96,15 +99,19 @@ class Masks:
         shape = (len(cursors), next(iter(groups)).mask_bytes)
         self._masks = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         problems: dict[int, str] = {}
+        executor, spent_s = self._executors[self._threads], 0.0
         for wave in _WAVES:
             if not (members := [member for group in groups.values() for member in group[wave]]):
                 break
             matchers = [(cursor.matcher, index) for index, _, cursor in members]
-            self._executor.unsafe_compute_mask_ptr(matchers, self._masks.data_ptr(), shape[1], shape[0])
+            started = time.perf_counter()
+            executor.unsafe_compute_mask_ptr(matchers, self._masks.data_ptr(), shape[1], shape[0])
+            spent_s += time.perf_counter() - started
             for _, line, cursor in members:
                 if problem := cursor.problem:
                     skipped = groups.pop(cursor.grammar, [])[wave.stop or len(cursors) :]
                     problems |= dict.fromkeys([line, *(other for _, other, _ in skipped)], problem)
+        self._threads = max(self._executors) if spent_s * self._threads > _DEAR_MASK_S * len(cursors) else 1
         return problems
 
     def apply(self, logits: Tensor, first_line: int) -> None:
