@@ -75,7 +75,7 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
             groups.setdefault(name, []).append((key, pattern))
     for name, sources in groups.items():
         recipes |= _converted(model, name, state[name], sources, by_pattern[sources[0][1]], read)
-    for name, partner in _tied_names(model).items():
+    for name, partner in 2 * [*_tied_names(model).items()]:  # of several that share a partner, any one may be stored
         for one, other in ((name, partner), (partner, name)):
             if one not in recipes and other in recipes:
                 recipes[one] = recipes[other]
