@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -32,6 +33,10 @@ def saved(factory, model_type, **generation):
     model, folder = tiny_seq2seq(model_type, depth=2), factory.mktemp(model_type)
     model.generation_config.update(**generation)
     model.save_pretrained(folder)
+    if model_type == "bart":  # as bart-large-cnn does, it stores its tied weights under a name that none is tied to
+        tensors = safetensors.torch.load_file(folder / "model.safetensors")
+        tensors["model.decoder.embed_tokens.weight"] = tensors.pop("model.shared.weight")
+        (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors))
     return model, folder
 
 
