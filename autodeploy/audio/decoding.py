@@ -41,7 +41,7 @@ def decode(source: Any, rate: int, max_duration_s: float | None) -> Iterator[np.
     except AudioError:
         raise
     except (OSError, ValueError) as error:
-        raise AudioError(f"The file cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+        raise AudioError(f"The file cannot be read: {str(error).rstrip('.'):.300}.") from None
 
 
 def resample(blocks: Iterable[np.ndarray], given_rate: int, rate: int) -> Iterator[np.ndarray]:

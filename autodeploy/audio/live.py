@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from autodeploy.audio.handle import TranscriptionHandle
-from autodeploy.audio.pauses import is_quiet_from, nearest_gap
+from autodeploy.audio.pauses import is_between_words, is_quiet_from, nearest_gap
 from autodeploy.audio.recording import REACH_S
 from autodeploy.audio.transcript import Segment, Transcript
 
 _SETTLED_S = 2.0  # a segment is settled once another follows it, and so much audio
 _PAUSE_S = 1.5  # or once the speaker has paused for this long
+_PATIENCE_S = 20.0  # until so much is unsettled, a cut waits for a breath: elsewhere it can double or clip a word
 _ONSET_S = 3.0  # of audio with no words, this much may be the start of some
 _SURE_OF_LANGUAGE, _LANGUAGE_S = 0.8, 3.0
 
@@ -64,9 +65,13 @@ class Live:
             return 0, max(len(samples) - round(_ONSET_S * rate), 0)
         # One segment with a long time after it is followed by something that is not speech.
         lone = length_s - segments[-1].end > 3 * _ONSET_S
-        if not (count := sum(one.end <= length_s - _SETTLED_S for one in (segments if lone else segments[:-1]))):
-            return 0, 0
-        return count, nearest_gap(samples, round(segments[count - 1].end * rate), round(REACH_S * rate), rate)
+        ends_s = [one.end for one in (segments if lone else segments[:-1]) if one.end <= length_s - _SETTLED_S]
+        gaps = [nearest_gap(samples, round(end_s * rate), round(REACH_S * rate), rate) for end_s in ends_s]
+        cuts = list(enumerate(gaps, 1))
+        clean = [(count, at) for count, at in cuts if is_between_words(samples, at, rate)]
+        if clean and length_s - clean[-1][1] / rate < _PATIENCE_S:
+            return clean[-1]
+        return cuts[-1] if cuts and length_s >= _PATIENCE_S else (0, 0)
 
     def _placed(self, segment: Segment) -> Segment:
         start, end = (

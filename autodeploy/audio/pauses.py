@@ -12,7 +12,7 @@ _SILENT = 1e-8  # the power of -80 dB: a few steps of 16-bit audio
 _QUIET = 10**-2  # a pause has at most this much of the power of the speech around it
 _PAUSES_S = (0.5, 0.25)  # the longer kind is likelier to end a sentence; a shorter gap may be inside a word
 _FAINT = 10**-3.5  # of the loudest sound
-_GAP_S, _SYLLABLE_S = 0.06, 0.25
+_GAP_S, _BREATH_S, _SYLLABLE_S = 0.06, 0.15, 0.25
 _OCTAVES_HZ, _STEADY = np.array([200, 500, 1000, 2000, 4000]), 1.75
 _FULL_SCALE = 16.0
 
@@ -78,6 +78,13 @@ def nearest_gap(samples: np.ndarray, near: int, reach: int, rate: int) -> int:
     first = max(near - reach, 0)
     levels = _smoothed(powers(samples[first : near + reach], rate), _GAP_S)
     return first + _middle(int(levels.argmin()), _GAP_S, rate) if len(levels) else near
+
+
+def is_between_words(samples: np.ndarray, at: int, rate: int) -> bool:
+    """Whether it is quiet there for longer than within a word."""
+    levels, frame, reach = powers(samples, rate), at * _FRAMES_PER_S // rate, round(_BREATH_S * _FRAMES_PER_S)
+    around = _smoothed(levels[max(frame - reach, 0) : frame + reach], _BREATH_S)
+    return bool(around.min(initial=np.inf) <= _pause_level(levels))
 
 
 def cut(blocks: Iterable[np.ndarray], window: int, rate: int) -> Iterator[Piece]:

@@ -42,6 +42,8 @@ def transcribe(
     }
     TranscribeOptions.checked(**settings)
     targets = _targets(files, choice("format", format, FORMATS), output_dir)
+    if _STDIN in files and sys.stdin.isatty():
+        raise OptionError("- is standard input, which is a terminal. Pipe audio into the command, or name a file.")
     if not (found := [name for name in targets if _exists(name)]):
         raise typer.Exit(1)
     from autodeploy import LLM

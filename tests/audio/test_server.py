@@ -175,7 +175,8 @@ def test_the_websocket_needs_the_key_and_a_known_origin(server):
 
 
 def test_live_segments_settle_once_and_the_rest_at_the_end(server, dictated):
-    data = np.int16(bursts(5.5) * 2**15).tobytes()
+    (samples := bursts(5.5))[2 * RATE : 9 * RATE // 4] = 0
+    data = np.int16(samples * 2**15).tobytes()
     with live(server, hello={"audio_format": "int16", "use_vad": True}) as client:
         assert next_message(client) == {"message": "SERVER_READY", "backend": "faster_whisper"}
         client.send(data[:3])  # it ends inside a sample

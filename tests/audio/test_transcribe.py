@@ -207,6 +207,18 @@ def test_models_whose_audio_or_prompt_is_unknown_are_refused(dictated, llama_fol
             read_speech_format(ModelSource(folder))
 
 
+def test_a_model_that_knows_only_english(dictated, tmp_path):
+    folder = shutil.copytree(dictated.folder, tmp_path / "english")
+    edit_json(folder / "generation_config.json", is_multilingual=False, lang_to_id=None, task_to_id=None)
+    with start(folder, skip_loading_weights=True) as llm:
+        for timestamps in (True, False):
+            result = llm.transcribe(CLIP, timestamps=timestamps, max_tokens=6, no_speech_threshold=None)
+            assert result.text and (result.language, result.language_probability) == ("en", None)
+        for options in ({"language": "fr"}, {"task": "translate"}):
+            with pytest.raises(OptionError, match="only English"):
+                llm.transcribe(CLIP, **options)
+
+
 def test_subtitles_keep_their_text_as_text():
     segments = [Segment(0, 1.9996, " a\n\n--> <b> & c", [], 0, 0, 0), Segment(3599.5, 3661.25, " d", [], 0, 0, 0)]
     result = Transcript(segments=segments)
