@@ -16,11 +16,17 @@ FORMS = {
 SIZES = {
     f"size {size}": {"heads": 4, "kv_heads": 2, "size": size, "page_size": 16} for size in (16, 32, 64, 80, 128, 256)
 }
-ON_A_GPU = [pytest.param(form, marks=pytest.mark.gpu) for form in SIZES]
+INTERPRETED = {"plain": torch.float16, "odd_sizes": torch.float32, "fp8": torch.float16}
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("form", [*FORMS, "fp8", *ON_A_GPU])
+def cases(*forms):
+    """Triton's interpreter is slow, so most need a GPU."""
+    pairs = itertools.product((*forms, *SIZES), DTYPES)
+    marked = [pytest.param(form, x, marks=[pytest.mark.gpu] * (INTERPRETED.get(form) != x)) for form, x in pairs]
+    return pytest.mark.parametrize(("form", "dtype"), marked, ids=str)
+
+
+@cases(*FORMS, "fp8")
 def test_cross_attention_reads_what_was_stored_for_each_row(dtype, form):
     """Slots that nothing was stored in hold NaN."""
     counts, sizes = {"plain": (1, 1), "fp8": (1, 2)}.get(form, (1, 1, 3, 130)), (FORMS | SIZES).get(form, {})
@@ -47,8 +53,7 @@ def test_cross_attention_reads_what_was_stored_for_each_row(dtype, form):
         assert not got[:, -1].any() and not launch.counters.any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("form", [*FORMS, *ON_A_GPU])
+@cases(*FORMS)
 def test_encoder_attention_keeps_within_each_input(dtype, form):
     lengths = (1, 70, 9)
     q, k, v, *_, scale, _ = paged_case([(0, length) for length in lengths], dtype, padding=2, **(FORMS | SIZES)[form])
