@@ -15,6 +15,10 @@ _LEAST_BOUND = 0.98 * torch.finfo(torch.float16).max
 _TESTS = {"isinf": "any", "isnan": "any", "isfinite": "all"}
 
 
+def _are_wide(bounds: tuple[Any, ...]) -> bool:
+    return len(bounds) == 2 and all(isinstance(bound, float) and abs(bound) >= _LEAST_BOUND for bound in bounds)
+
+
 class AlwaysClamp(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -26,7 +30,7 @@ class AlwaysClamp(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         first: Any = args[0] if args else ()
-        if first is self._answer[0] and (name == "__bool__" or (name == "where" and len(args) == 3)):
+        if first is self._answer[0] and (name == "__bool__" or (name == "where" and _are_wide(args[1:]))):
             self._must_clamp = True
             return self._answer[1] if name == "__bool__" else args[1 if self._answer[1] else 2]
         result = func(*args, **kwargs)
@@ -42,8 +46,7 @@ class AlwaysClamp(torch.overrides.TorchFunctionMode):
 
     def _require_clamp(self, name: str, x: Any, *bounds: Any, **named: Any) -> None:
         bounds = (*bounds, *named.values())
-        wide = len(bounds) == 2 and all(isinstance(bound, float) and abs(bound) >= _LEAST_BOUND for bound in bounds)
-        if name != "clamp" or x is not self._tested or not wide or bounds[0] != -bounds[1]:
+        if name != "clamp" or x is not self._tested or not _are_wide(bounds) or bounds[0] != -bounds[1]:
             raise UnsupportedModelError(
                 "Cannot compile this model: in float16 it looks for an overflow, and then does more than clamp it. "
                 "Use bfloat16 or float32."
