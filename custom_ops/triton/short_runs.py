@@ -122,7 +122,8 @@ def _combine(
     result = tl.full((BQ, L.value_block), 0.0, tl.float32)
     for first in range(0, pieces, 4):
         for offset in tl.static_range(4):
-            theirs, there = shared[:, None] + (first + offset) * (BQ * WIDTH), real[:, None] & (first + offset < pieces)
+            theirs = shared[:, None] + (first + offset) * (BQ * WIDTH)
+            there = tl.where(real, pieces, 0)[:, None] > first + offset
             weight = tl.exp2(tl.load(theirs + L.value_block, there, NO_SCORE, cache_modifier=".cg") - top[:, None])
             result += tl.load(theirs + e, there, 0.0, cache_modifier=".cg") * weight
     return finish(top, tl.where(real, total, 1.0), result, sinks, heads)
