@@ -32,5 +32,6 @@ def test_it_passes_check(model_type, writer, options, tmp_path):
         q.save_quantised(model, tmp_path, writer, layers if model_type == "gpt_oss" else q.LAYERS)
     else:
         model.save_pretrained(tmp_path)
-    result = check(tmp_path, prompt_length=100, max_batch_size=16, verbose=False, **{"dtype": "bfloat16"} | options)
+    small = {"max_batch_size": 16, "max_num_tokens": 512, "dtype": "bfloat16", "verbose": False}
+    result = check(tmp_path, prompt_length=100, **small | options)
     assert result.passed, result.comparisons
