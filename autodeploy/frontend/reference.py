@@ -1,6 +1,7 @@
 """transformers' own logprobs, to compare ours with."""
 
 import gc
+import inspect
 import json
 import shutil
 import tempfile
@@ -110,7 +111,8 @@ def _logprobs(
 ) -> torch.Tensor:
     ids = torch.tensor([tokens], device=device)
     if source is None:
-        cache = {"past_key_values": RoundedCache(config=model.config)} if fp8_cache else {}
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
+        cache = {name: RoundedCache(config=model.config)} if fp8_cache else {}
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=fp8_cache, **cache).logits[0]
     else:
         logits = logits_of(model, ids, source[None].to(device, model.dtype if source.is_floating_point() else None))[0]

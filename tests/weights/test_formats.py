@@ -86,6 +86,7 @@ def test_an_engine(model_type, writer, layers, unpacked, tmp_path, monkeypatch):
     count = q.count_values(tmp_path, layers) - q.count_values(tmp_path, unpacked)
     plain = q.save_quantised(model, tmp_path, writer, layers)
     q.keep_inputs(monkeypatch)
+    monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path / "cache"))
     for phase in ("Export the graph", "Read the compiled model"):
         with start(tmp_path, **CPU) as llm:
             assert_follows(plain, llm, lengths=(3, 20), new_tokens=2)
