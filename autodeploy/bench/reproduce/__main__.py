@@ -21,8 +21,8 @@
     lookup    n-gram speculation against none, on the CPU (SmolLM2-135M-Instruct and 360M-Instruct, from the Hub)
     drafts    what a step with drafts costs, with lookup and with llama-3.2-1b as the draft model (llama-3.1-8b)
 
-`--model` replaces a section's models. It takes a reference name, a Hub id or any folder with a config.json; only `cpu`
-and `lookup` read real weights. `--set max_num_tokens=16384` sets an
+`--model` replaces a section's models. It takes a reference name, a Hub id or any folder with a config.json; only `cpu`,
+`lookup` and `quality` read real weights. `--set max_num_tokens=16384` sets an
 option of `LLM`, for experiments: that departs from the method, and the output says so.
 
 Each engine has its own process. When one fails the others still run, and the exit status is 1.
