@@ -133,6 +133,7 @@ def calls(dtype, thorough):
     yield from state_and_latent_calls(dtype, thorough)
     yield ops.add_rms_norm, (x, x, empty(1024), 1e-6, True)
     yield ops.activate, (x, "gelu_tanh gated limit=7.0")
+    yield torch.ops.aten.layer_norm.default, (empty(4, 1280), [1280], empty(1280), empty(1280))
     yield ops.route, (empty(4, 128), 8, True)
     yield ops.sample, (empty(4, 50257), torch.empty(4, 8, dtype=torch.float64), torch.empty(4, dtype=torch.int64))
     for tokens in (512, 16):
@@ -141,6 +142,7 @@ def calls(dtype, thorough):
         q, k, v, *cache, step, group, scale = attention_arguments(dtype, heads, kv_heads, size, 4, False)
         window, softcap = (512, 30.0) if size == 256 else (None, None)
         yield ops.paged_cross_attention, (q, *cache, step, group, scale, softcap)
+        yield ops.store_keys, (k, v, *cache, step[0][None], 0)
         yield ops.encoder_attention, (q, k, v, scale, window, softcap, torch.empty(heads, 183), step[0].view(-1, 4))
     if thorough:
         for sizes in ((8, 4, 256), (32, 8, 64), (32, 32, 80), (8, 1, 512)):
