@@ -115,7 +115,7 @@ def _require_causal_lm(config: Any, class_names: list[str], known: bool) -> None
     if not generates or not known:
         name = class_names[0] if class_names else config.model_type
         raise UnsupportedModelError(
-            f"{name} is not a causal language model, nor one with an encoder for text or speech. Give one of those."
+            f"{name} is not a causal language model, nor an encoder-decoder for text or speech. Give one of those."
         )
 
 
