@@ -7,7 +7,7 @@ import numpy as np
 from autodeploy.custom_ops.step import SCRATCH_ROW
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.params import SamplingParams
-from autodeploy.runtime.request import Request
+from autodeploy.runtime.request import Completion, Request
 from autodeploy.runtime.runner import Launched, Runner
 from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
 from autodeploy.runtime.speculation.drafter import Drafter, batch_of
@@ -116,7 +116,11 @@ class DraftModel(Drafter):
 
 
 def _with_plain_sampling(sequence: Sequence) -> Sequence:
-    """The draft draws with the target's own random numbers, so the closer their logits, the more often they agree."""
-    request, own = sequence.request, sequence.request.params
-    params = SamplingParams(**{name: getattr(own, name) for name in _SHARED_PARAMS})
-    return Sequence(Request(request.id, request.prompt, params, request.max_length), sequence.completion)
+    """The draft draws with the target's own random numbers, so the closer their logits, the more often they agree.
+
+    The output so far is left out, since it can hold tokens past the draft's vocabulary.
+    """
+    request, completion = sequence
+    params = SamplingParams(**{name: getattr(request.params, name) for name in _SHARED_PARAMS})
+    plain = Request(request.id, request.prompt, params, request.max_length)
+    return Sequence(plain, Completion(completion.index, completion.seed))
