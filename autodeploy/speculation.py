@@ -46,6 +46,10 @@ def start_speculation(target: CompiledModel, tokenizer: Any, options: Options, p
     try:
         with phases("Start the draft model"):
             draft, checkpoint = _compile_draft(target, tokenizer, options)
+            costs = costs._replace(draft=step_cost(draft, options.device))
+            if not _can_save_time(costs, options.limits(target.max_seq_len)):
+                _log.warning("The draft model is too slow, beside the target, to save time here. It is not loaded.")
+                return None
             return _start_draft(draft, checkpoint, target, options, costs)
     except AutoDeployError as error:
         raise type(error)(f"The draft model: {error}") from error.__cause__
@@ -90,6 +94,15 @@ def _vocabulary(tokenizer: Any) -> dict[str, int]:
     return tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
 
 
+def _can_save_time(costs: Costs, limits: Limits) -> bool:
+    """At any batch size: with experts, drafts may pay only once the batch reads most of them anyway."""
+    for size in range(1, min(limits.max_drafting_batch_size, limits.max_logit_rows) + 1):
+        chances = np.full((size, limits.max_draft_len), DraftModel.priors)
+        if worthwhile_counts(chances, limits.max_logit_rows - size, costs) is not None:
+            return True
+    return False
+
+
 def _start_draft(
     draft: CompiledModel, checkpoint: Checkpoint, target: CompiledModel, options: Options, costs: Costs
 ) -> Speculation:
@@ -105,10 +118,7 @@ def _start_draft(
     runner, own_limits, paging, num_pages = start_runner(
         draft, checkpoint, with_memory_share(_draft_options(options), share), Phases(False), Peers()
     )
-    rows, costs = own_limits.max_batch_size + 1, costs._replace(draft=step_cost(draft, options.device))
-    depth = options.speculative_config.max_draft_len
-    if worthwhile_counts(np.full((1, depth), DraftModel.priors), depth, costs) is None:
-        _log.warning("The draft model is too slow, beside the target, to save time here. It will not be used.")
+    rows = own_limits.max_batch_size + 1
     tables = PageTables(paging, num_pages, rows, own_limits.max_seq_len, own_limits.reuse_prefixes)
     drafter = functools.partial(DraftModel, runner, tables, own_limits, draft.info.vocab_size)
 

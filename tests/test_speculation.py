@@ -187,6 +187,8 @@ def test_one_tokenizer_may_have_embeddings_of_two_sizes(size, llama_folder, plai
     with start(llama_folder, **drafting_with(tmp_path)) as llm:
         assert llm.generate(prompt, exactly(60)).outputs == plain.generate(prompt, exactly(60)).outputs
         assert llm.stats().accepted_tokens
+        last = exactly(9, logprobs=0, logit_bias={vocabularies.SIZE - 1: 100.0})
+        assert token_ids([llm.generate(prompt, last)]) == [[vocabularies.SIZE - 1] * 9]
 
 
 @pytest.mark.slow
@@ -229,11 +231,24 @@ def test_the_two_caches_share_the_memory(llama_folder, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_draft_as_slow_as_its_target_is_reported_and_not_used(llama_folder, monkeypatch, caplog):
+def test_a_draft_as_slow_as_its_target_is_reported_and_not_loaded(llama_folder, monkeypatch, caplog):
     monkeypatch.setattr(speculation, "step_cost", lambda *given: StepCost(1.0, 0.0))
+    monkeypatch.setattr(speculation, "start_runner", None)
     with start(llama_folder, **drafting_with(llama_folder)) as llm:
         llm.generate("the", exactly(20))
         assert llm.stats().drafts == 0 and "too slow" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_draft_that_pays_only_in_a_batch_is_used_there(llama_folder, monkeypatch, caplog):
+    """Each token of a small step reads experts of its own."""
+    monkeypatch.setattr(speculation, "Costs", lambda *given: Costs(StepCost(2.0, 0.0, 20.0, 1 / 16)))
+    monkeypatch.setattr(speculation, "step_cost", lambda *given: StepCost(2.0, 0.0))
+    with start(llama_folder, **drafting_with(llama_folder)) as llm:
+        llm.generate("the", exactly(20))
+        assert llm.stats().drafts == 0
+        llm.generate("the", exactly(20, temperature=1.0, n=8))
+        assert llm.stats().accepted_tokens and "too slow" not in caplog.text
 
 
 @pytest.mark.slow
