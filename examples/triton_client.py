@@ -24,15 +24,16 @@ def stream(url: str, model: str, **inputs: bytes | bool | np.ndarray) -> Iterato
     responses: queue.SimpleQueue = queue.SimpleQueue()
     with triton.InferenceServerClient(url) as client:
         client.start_stream(lambda result, error: responses.put(error or result))
+        ended = False
         try:
             client.async_stream_infer(model, [tensor(*item) for item in ({"stream": True} | inputs).items()])
-            while not isinstance(response := responses.get(), Exception):
+            while not ended:
+                if ended := isinstance(response := responses.get(), Exception):
+                    raise response
+                ended = response.get_response().parameters["triton_final_response"].bool_param
                 yield response.as_numpy("text_output")[0].decode()
-                if response.get_response().parameters["triton_final_response"].bool_param:
-                    return
-            raise response
         finally:
-            client.stop_stream(cancel_requests=True)
+            client.stop_stream(cancel_requests=not ended)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,8 @@ def test_tritonclient_streams_from_the_example_models(tmp_path):
         command = [environment / "bin/python", "-P", ROOT / "tests/support/triton_requests.py", url, wav]
         run = subprocess.run(command, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr + (tmp_path / "log").read_text()
+    # The server itself can fail to unload a model after a cancelled stream, which only the other one has had.
+    assert "successfully unloaded 'whisper'" in (tmp_path / "log").read_text()
     report = json.loads(run.stdout)
     for kind, expected in (("text", " Paris"), ("audio", SAID)):
         [whole], row = report[kind]["whole"], report[kind]["row"]

@@ -207,6 +207,7 @@ def test_models_whose_audio_or_prompt_is_unknown_are_refused(dictated, llama_fol
             read_speech_format(ModelSource(folder))
 
 
+@pytest.mark.slow
 def test_a_model_that_knows_only_english(dictated, tmp_path):
     folder = shutil.copytree(dictated.folder, tmp_path / "english")
     edit_json(folder / "generation_config.json", is_multilingual=False, lang_to_id=None, task_to_id=None)

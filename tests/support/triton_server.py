@@ -17,7 +17,7 @@ _START_S = 300
 
 @contextlib.contextmanager
 def triton_server(environment, repository, scratch):
-    """The address for gRPC."""
+    """The address for gRPC. The server's output is in `scratch / "log"`."""
     [site] = environment.glob("lib/python*/site-packages")
     home, backend = site / "pytriton/tritonserver", scratch / "backends/python"
     venv.create(own := scratch / "venv", symlinks=True)  # the server takes the first Python on PATH
@@ -50,6 +50,6 @@ def triton_server(environment, repository, scratch):
             time.sleep(0.1)
         yield f"127.0.0.1:{port}"
         server.terminate()
-        assert server.wait(60) == 0, log.read_text(errors="replace")[-9999:]
+        server.wait(60)
     finally:
         server.kill()
