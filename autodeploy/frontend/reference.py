@@ -1,7 +1,6 @@
 """transformers' own logprobs, to compare ours with."""
 
 import gc
-import inspect
 import json
 import shutil
 import tempfile
@@ -16,7 +15,7 @@ import torch
 from autodeploy.frontend.info import ModelSource, open_weights
 from autodeploy.frontend.key_mapping import checkpoint_recipes
 from autodeploy.frontend.quantised import dequantising_recipes
-from autodeploy.frontend.rounding import RoundedCache, round_products
+from autodeploy.frontend.rounding import round_cache, round_products
 from autodeploy.frontend.schemes import forget_settings, quantisation_of
 from autodeploy.frontend.seq2seq import logits_of
 from autodeploy.frontend.skeleton import build_skeleton, load_config, model_class, quiet_transformers
@@ -72,12 +71,14 @@ def reference_logprobs(
         )
         if fp8_products:
             round_products(model, recipes, on_loading=bool(source.quantization))
+        if fp8_cache:
+            round_cache(model)
         results = []
         for attention in attentions:
             if attention == "sdpa" and not (model._supports_sdpa and model._can_set_attn_implementation()):
                 continue
             model.set_attn_implementation(attention)
-            results.append([_logprobs(model, device, *case, advance, fp8_cache) for case in cases])
+            results.append([_logprobs(model, device, *case, advance) for case in cases])
     return results
 
 
@@ -107,13 +108,10 @@ def _logprobs(
     wanted: torch.Tensor,
     source: torch.Tensor | None,
     advance: Callable[[int], None],
-    fp8_cache: bool,
 ) -> torch.Tensor:
     ids = torch.tensor([tokens], device=device)
     if source is None:
-        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
-        cache = {name: RoundedCache(config=model.config)} if fp8_cache else {}
-        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=fp8_cache, **cache).logits[0]
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
     else:
         logits = logits_of(model, ids, source[None].to(device, model.dtype if source.is_floating_point() else None))[0]
     advance(1)

@@ -1,12 +1,13 @@
 """Makes a transformers model round to FP8 where an engine does, as a measure of how far that moves its results."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 from transformers.pytorch_utils import Conv1D
 
 from autodeploy.custom_ops.quantised import FP8, FP8_MAX
@@ -52,7 +53,20 @@ def round_products(model: nn.Module, recipes: dict[str, Recipe], on_loading: boo
         module.forward = functools.partial(rounded, module.forward, weights_too)
 
 
-class RoundedCache(DynamicCache):
+class _RoundedCache(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         rounded = (x.clamp(-FP8_MAX, FP8_MAX).to(FP8).to(x.dtype) for x in (keys, values))
         return super().update(*rounded, *args, **kwargs)
+
+
+def round_cache(model: Any) -> None:
+    """Give each call a new cache, which rounds keys and values. Those of an encoder's results are rounded too."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
+
+    def with_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        cache: Any = _RoundedCache(config=model.config)
+        if model.config.is_encoder_decoder:
+            cache = EncoderDecoderCache(cache, _RoundedCache())
+        return args, kwargs | {name: cache, "use_cache": True}
+
+    model.register_forward_pre_hook(with_cache, with_kwargs=True)

@@ -6,6 +6,7 @@ from autodeploy.check import check
 from autodeploy.custom_ops import cpu
 from support import quantisers as q
 from support.engines import small_model
+from support.seq2seq import tiny_seq2seq
 
 SMALL = {"sequences": 4, "prompt_length": 40, "verbose": False, "device": "cpu"}
 FP8_CACHE = {"kv_cache_config": {"dtype": "fp8"}}
@@ -35,4 +36,11 @@ def test_it_passes_unless_the_scales_are_misread(model_type, writer, options, is
 
 def test_an_fp8_cache_alone(llama_folder):
     result = check(llama_folder, **SMALL, **FP8_CACHE)
+    assert result.passed and all(row.error == pytest.approx(row.own_error, rel=0.2) for row in result.comparisons)
+
+
+@pytest.mark.parametrize("model_type", ["t5", "whisper"])
+def test_an_fp8_cache_of_an_encoders_results(model_type, tmp_path):
+    tiny_seq2seq(model_type, depth=1).save_pretrained(tmp_path)
+    result = check(tmp_path, **SMALL, **FP8_CACHE)
     assert result.passed and all(row.error == pytest.approx(row.own_error, rel=0.2) for row in result.comparisons)
