@@ -32,12 +32,19 @@ def keep_packed(model: CompiledModel) -> CompiledModel:
     recipes = {name: _with_marks_read(recipe) for name, recipe in model.recipes.items()}
     if not any(quantised_in(tuple(recipes.values()))):
         return model
+    if model.info.quantization and _count_quantised(recipes) > _count_quantised(model.recipes):
+        info = dataclasses.replace(model.info, quantization=f"{model.info.quantization}+fp8")
+        model = dataclasses.replace(model, info=info)
     names: dict[Recipe, str] = {}
     *encoder, body, head = (_Packer(graph, recipes, names).run() for graph in model.graphs)
     model = dataclasses.replace(model, encoder=next(iter(encoder), None), body=body, head=head)
     recipes |= {name: recipe for recipe, name in names.items()}
     used = (str(node.target) for graph in model.graphs for node in graph.find_nodes(op="get_attr"))
     return dataclasses.replace(model, recipes={name: recipes[name] for name in used})
+
+
+def _count_quantised(recipes: Mapping[str, Recipe]) -> int:
+    return sum(1 for _ in quantised_in(tuple(recipes.values())))
 
 
 def _with_marks_read(value: Any) -> Any:

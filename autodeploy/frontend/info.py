@@ -50,7 +50,7 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     dtype: torch.dtype
     quantization: str | None = None
-    """The method of a checkpoint that comes quantised."""
+    """The method of a checkpoint that comes quantised, then `+fp8` if other weights are rounded on loading."""
 
     def resolve_length(self, max_seq_len: int | None, default_limit: int) -> int:
         if max_seq_len is None:

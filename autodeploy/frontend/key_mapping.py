@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from autodeploy.errors import ModelLoadError, UnsupportedModelError, first_line
 from autodeploy.frontend.quantised import dequantising_recipes, quantise_random
-from autodeploy.frontend.schemes import SUPPORTED
+from autodeploy.frontend.schemes import SUPPORTED, quantisation_of
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.recipes import Random, Recipe, Stored, derive
 
@@ -37,8 +37,20 @@ def random_recipes(model: Any) -> dict[str, Recipe]:
             mean, std = 0.0, 1.0 if name in embeddings - {*tied, *tied.values()} else 0.5 / parameter.shape[-1] ** 0.5
         seed = zlib.crc32(tied.get(name, name).encode())
         recipes[name] = Random(tuple(parameter.shape), parameter.dtype, seed, mean, std)
-    quantise_random(model, recipes)
+    if quantisation := quantisation_of(model.config):
+        quantise_random(model, recipes, quantisation, _key_finder(model))
     return recipes
+
+
+def _key_finder(model: Any) -> Callable[[str], str]:
+    """From a parameter's name to its key in a published checkpoint. For a stack, that of its first expert."""
+    undoing = _by_kind([t.reverse_transform() for t in reversed(get_model_conversion_mapping(model, add_legacy=False))])
+    return lambda name: rename_source_key(name, *undoing, reverse=True)[0].replace("*", "0")
+
+
+def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
+    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+    return renamings, [t for t in transforms if isinstance(t, WeightConverter)]
 
 
 def own_recipes(model: Any) -> dict[str, Recipe]:
@@ -53,9 +65,7 @@ def own_recipes(model: Any) -> dict[str, Recipe]:
 def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) -> dict[str, Recipe]:
     """A recipe for each of the `used` names that a checkpoint must supply. A missing or misshapen one is an error."""
     state = model.state_dict()
-    transforms = get_model_conversion_mapping(model)
-    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    renamings, converters = _by_kind(get_model_conversion_mapping(model))
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
     quantised, parts = dequantising_recipes(model, checkpoint)
@@ -65,6 +75,7 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
 
     recipes: dict[str, Recipe] = {}
     groups: dict[str, list[tuple[str, str]]] = {}
+    unplaced = set()
     for key in sorted(checkpoint.keys() - parts | quantised.keys(), key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
@@ -73,6 +84,9 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
             recipes[name] = read(key, state[name].dtype)
         elif name in state:
             groups.setdefault(name, []).append((key, pattern))
+        else:
+            unplaced.add(key)
+    _require_no_lost_bias(checkpoint, quantised.keys() - unplaced, unplaced)
     for name, sources in groups.items():
         recipes |= _converted(model, name, state[name], sources, by_pattern[sources[0][1]], read)
     for name, partner in 2 * [*_tied_names(model).items()]:  # of several that share a partner, any one may be stored
@@ -91,6 +105,16 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
                 f"{tuple(state[name].shape)}. Check that they belong together."
             )
     return recipes
+
+
+def _require_no_lost_bias(checkpoint: Checkpoint, weights: Iterable[str], unplaced: set[str]) -> None:
+    """AutoGPTQ gave every layer a bias, and added it. Nearly all are zero, but some methods fold a shift into them."""
+    for key in sorted(unplaced & {f"{weight.removesuffix('.weight')}.bias" for weight in weights}):
+        if bool(checkpoint[key].any()):
+            raise UnsupportedModelError(
+                f"The checkpoint's {key} is not zero, but the model's config gives that layer no bias. If the config "
+                "has a setting for it, such as attention_bias, set that in model_kwargs."
+            )
 
 
 def _stored(checkpoint: Checkpoint, key: str, dtype: torch.dtype) -> Stored:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,9 +22,9 @@ _SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "p
 """Endings of keys that no plain checkpoint has."""
 _HARMLESS = {
     *("bias", "weight_shape", "input_scale", "input_zero_point", "activation_scale", "output_scale"),
-    *("k_scale", "v_scale", "kv_scale"),
+    *("act_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"),
 }
-"""What else a quantised layer may hold. Calibrated scales are for rounding, which we do by scales of our own."""
+"""What else a quantised layer may hold. Calibrated scales and offsets are for rounding, which we do in our own way."""
 
 
 def dequantising_recipes(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Recipe], set[str]]:
@@ -43,7 +43,8 @@ def dequantising_recipes(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, 
     for key in sorted(checkpoint.keys() - reader.used - own.keys()):
         layer, _, leaf = key.rpartition(".")
         scales_activation = quantisation and leaf == "scales"  # as AWQ does in a few families
-        if key.endswith(_SIGNS) or scales_activation or (layer in layers and leaf not in _HARMLESS):
+        is_attached = leaf == "weight" and layer.rpartition(".")[0] in layers  # an adapter or a rotation
+        if key.endswith(_SIGNS) or scales_activation or is_attached or (layer in layers and leaf not in _HARMLESS):
             what = (
                 f"is no part of {quantisation.method}" if quantisation else "has no quantization_config to explain it"
             )
@@ -68,7 +69,8 @@ class _Reader:
     def read(self, key: str, quantisation: Quantisation) -> tuple[str, Recipe] | None:
         """If `key` holds codes, the weight's plain key and its recipe."""
         (layer, _, leaf), self._method = key.rpartition("."), quantisation.method
-        is_fp8 = self._checkpoint[key].dtype == FP8 and self._checkpoint[key].ndim > 1 and "scale" not in leaf
+        tensor = self._checkpoint[key]
+        is_fp8 = tensor.dtype == FP8 and tensor.ndim > 1 and "scale" not in leaf and "zero_point" not in leaf
         if not is_fp8 and leaf not in ("qweight", "weight_packed") and not leaf.endswith("_blocks"):
             return None
         scheme = quantisation.found(layer)
@@ -178,20 +180,22 @@ def product_weights(model: Any) -> Iterator[tuple[str, nn.Module, str]]:
                 yield path, module, name
 
 
-def quantise_random(model: Any, recipes: dict[str, Recipe]) -> None:
-    """Quantise the random weights that the config says a checkpoint has quantised."""
-    quantisation = quantisation_of(model.config)
-    for path, module, name in product_weights(model) if quantisation else ():
-        assert quantisation
+def quantise_random(
+    model: Any, recipes: dict[str, Recipe], quantisation: Quantisation, key_of: Callable[[str], str]
+) -> None:
+    """Quantise the random weights that the config says a checkpoint has quantised.
+
+    Its lists may name a module as the model does, or as a checkpoint does: by `key_of` its weight.
+    """
+    for path, module, name in product_weights(model):
         plain = recipes[f"{path}.{name}"]
         assert isinstance(plain, Random)
         # A checkpoint has a module for each projection of each expert.
         names = [path] if name == "weight" else [path, f"{path}.0.{name.removeprefix('gate_')}"]
-        if (scheme := quantisation.planned(*names)) is None:
+        if (scheme := quantisation.planned(*names, key_of(f"{path}.{name}").rpartition(".")[0])) is None:
             continue
         flips = _has_inputs_first(module)
         shape = transposed(plain).shape if flips else plain.shape
-
         if shape[-1] % 2 == 0:
             recipe = Quantised(shape, plain.dtype, scheme.form, "float", dataclasses.replace(plain, shape=shape))
             recipes[f"{path}.{name}"] = transposed(recipe) if flips else recipe

@@ -9,12 +9,13 @@ import torch
 from autodeploy.errors import ModelLoadError, UnsupportedModelError
 from autodeploy.explain import explain
 from autodeploy.frontend.info import ModelSource, open_weights
-from autodeploy.frontend.key_mapping import checkpoint_recipes
+from autodeploy.frontend.key_mapping import checkpoint_recipes, random_recipes
 from autodeploy.frontend.skeleton import build_skeleton
 from autodeploy.weights import rows
 from autodeploy.weights.loading import load_weights
 from support import quantisers as q
 from support.engines import assert_follows, edit_json, exactly, small_model, start
+from support.tiny_models import tiny_config
 
 slow = pytest.mark.slow
 EXPERTS = r".*experts\.(gate_up|down)_proj"
@@ -186,6 +187,9 @@ def changing(key, change):
         (q.modelopt(), lambda tensors: tensors.pop(f"{KEY}.weight_scale"), {}, f"no tensor {KEY}.weight_scale"),
         (q.modelopt(), changing("weight", lambda x: x.to(torch.float8_e5m2)), {}, "weight_scale is no part"),
         (q.modelopt(), changing("weight", torch.Tensor.float), {}, "weight_scale is no part"),
+        (q.gptq(), changing("lora_A.weight", lambda _: torch.ones(2, 96)), {}, "lora_A.weight is no part of gptq"),
+        (q.gptq(), changing("bias", lambda _: torch.ones(64)), {}, f"{KEY}.bias is not zero"),
+        (q.compressed_fp8(), changing("weight_zero_point", lambda _: torch.ones(4, 3).to(q.FP8)), {}, "point is no"),
         (q.block_fp8(), None, {"weight_block_size": [16, 16]}, "does not account for .*weight_scale_inv"),
         (q.block_fp8(), changing("weight_scale_inv", torch.Tensor.byte), {}, "which is torch.uint8"),
     ],
@@ -195,6 +199,50 @@ def test_tensors_that_the_config_does_not_explain(writer, edit, settings, words,
     q.edit_tensors(tmp_path, edit or (lambda tensors: None))
     with pytest.raises((UnsupportedModelError, ModelLoadError), match=words):
         read_all(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("writer", "key", "tensor"),
+    [
+        (q.gptq(), "0.mlp.down_proj.bias", torch.zeros(64)),
+        *((q.modelopt(), f"0.self_attn.{x[0]}_proj.{x}", torch.ones(())) for x in ("q_scale", "k_scale", "v_bias")),
+        (q.modelopt(), "0.mlp.up_proj.act_scale", torch.ones(())),
+    ],
+)
+def test_tensors_that_change_nothing(writer, key, tensor, llama, tmp_path):
+    expected = q.save_quantised(llama, tmp_path, writer).state_dict()
+
+    def edit(tensors):
+        tensors[f"model.layers.{key}"] = tensor
+        # A layer beyond the last, as for predicting further tokens.
+        tensors |= {name.replace(".1.", ".2."): x.clone() for name, x in tensors.items() if ".1." in name}
+        tensors["model.layers.2.mlp.down_proj.bias"] = torch.ones(64)
+
+    q.edit_tensors(tmp_path, edit)
+    torch.testing.assert_close(read_all(tmp_path), dict(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "lists", "quantised", "plain"),
+    [
+        ("mixtral", {"modules_in_block_to_quantize": [["experts.0.w2"]]}, "mlp.experts.down_proj", "self_attn.o_proj"),
+        ("qwen3_5", {"modules_to_not_convert": ["model.language_model.layers.0.mlp"]}, "linear_attn.out_proj", "mlp"),
+    ],
+)
+def test_a_config_that_names_layers_by_their_keys(model_type, lists, quantised, plain, tmp_path):
+    tiny_config(model_type).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=q.gptq()[1] | lists)
+    recipes = random_recipes(build_skeleton(ModelSource(tmp_path), {}))
+    names = " ".join(name for name, recipe in recipes.items() if any(rows.quantised_in(recipe)))
+    assert f"layers.0.{quantised}" in names and f"layers.0.{plain}" not in names
+
+
+@slow
+@pytest.mark.parametrize(("layers", "named"), [(q.LAYERS, "awq"), (r".*mlp\..*_proj\.weight", "awq+fp8")])
+def test_an_engine_names_all_that_is_quantised(layers, named, llama, tmp_path):
+    q.save_quantised(llama, tmp_path, q.awq(), layers)
+    with start(tmp_path, quantization="fp8", **CPU) as llm:
+        assert llm.quantization == named
 
 
 def test_plain_tensors_under_a_quantised_config(own_llama_folder):
