@@ -19,7 +19,7 @@ from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
 from autodeploy.frontend.edits import transformers_is_patched
 from autodeploy.frontend.info import CONFIG_FILES, ModelSource
 from autodeploy.progress import Phases
-from autodeploy.weights.checkpoint import Checkpoint
+from autodeploy.weights.checkpoint import Checkpoint, inspected_values
 
 _COMPILER = ("compile", "custom_ops", "frontend", "transforms", "transforms/sharding", "weights")
 _log = logging.getLogger("autodeploy")
@@ -83,7 +83,7 @@ def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, s
     tensors = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in checkpoint.items())
     facts = (torch.__version__, version("transformers"), options, source.dtype, source.random_weights, max_seq_len)
     contents = [source_digest(_COMPILER), *(file.read_bytes() for file in files)]
-    return hashlib.sha256(repr((facts, tensors, contents)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((facts, tensors, inspected_values(checkpoint), contents)).encode()).hexdigest()[:32]
 
 
 @functools.cache

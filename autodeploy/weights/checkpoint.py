@@ -1,5 +1,6 @@
 """A checkpoint's tensors, memory-mapped: nothing is read until a tensor's values are."""
 
+import hashlib
 import json
 import pickle
 import zipfile
@@ -62,6 +63,18 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     for file in weight_files(folder):
         tensors |= _open_safetensors(file) if file.suffix == ".safetensors" else _open_pickle(file)
     return tensors
+
+
+def inspected_values(checkpoint: Checkpoint) -> str:
+    """A digest of the few values that compiling reads: a quantised layer's order and size, and if its bias is zero."""
+    digest = hashlib.sha256()
+    for key in sorted(checkpoint):
+        layer, _, leaf = key.rpartition(".")
+        if leaf in ("g_idx", "weight_g_idx", "weight_shape"):
+            digest.update(checkpoint[key].long().numpy().tobytes())
+        elif leaf == "bias" and f"{layer}.qweight" in checkpoint:
+            digest.update(bytes([bool(checkpoint[key].any())]))
+    return digest.hexdigest()
 
 
 def _open_safetensors(file: Path) -> dict[str, torch.Tensor]:

@@ -64,8 +64,6 @@ def unpack(source: Quantised, rows: Rows, read: Read, device: torch.device) -> Q
             )
         zeros = None
     order = column_order(source, read) if source.groups else None
-    if order is not None and not form.order and not torch.equal(order, torch.arange(width)):
-        raise ModelLoadError(f"{_key(source.groups)} has changed since it was compiled. Set compile_cache=False.")
     order = order.to(device) if order is not None and form.order else None
     if order is not None:
         codes = paired(nibbles(codes)[:, order])

@@ -113,12 +113,7 @@ class _Cook:
         if out.order is None:
             matrix = cut_run(self._quantised(rows), rows.column, recipe.shape[-1], out.group)
         else:
-            columns, order = scattered(recipe, rows, self._value), out.order.view(-1, out.shape[-1])
-            if not torch.equal(columns.order, order[first // recipe.shape[-2]].cpu()):
-                raise ModelLoadError(
-                    "The checkpoint's g_idx has changed since it was compiled. Set compile_cache=False."
-                )
-            matrix = cut_scattered(self._quantised(rows), columns, out.group)
+            matrix = cut_scattered(self._quantised(rows), scattered(recipe, rows, self._value), out.group)
         written = 0
         for name in ("codes", "scales", "zeros"):
             if (part := getattr(out, name)) is not None:

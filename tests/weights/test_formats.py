@@ -274,12 +274,16 @@ def test_experts_that_cannot_share_a_stack(tmp_path):
 
 
 @slow
-def test_a_new_order_under_an_old_compiled_model(llama, tmp_path):
-    q.save_quantised(llama, tmp_path, q.gptq(seed_of=q.by_input))
-    start(tmp_path, **CPU).shutdown()
-    plain = q.save_quantised(llama, tmp_path, q.gptq(seed_of=lambda key: q.by_input(key) + 1))
-    with start(tmp_path, **CPU) as llm:
-        assert_follows(plain, llm, lengths=(9,), new_tokens=1)
-    q.save_quantised(llama, tmp_path, q.gptq(seed_of=by_layer))
-    with pytest.raises(ModelLoadError, match="g_idx has changed since it was compiled"):
+def test_new_values_under_an_old_compiled_model(llama, tmp_path):
+    def save(seed_of, bias=0.0):
+        plain = q.save_quantised(llama, tmp_path, q.gptq(seed_of=seed_of))
+        q.edit_tensors(tmp_path, changing("bias", lambda _: torch.full((64,), bias)))
+        return plain
+
+    for seed_of in (q.by_input, by_layer):
+        plain = save(seed_of)
+        with start(tmp_path, **CPU) as llm:
+            assert_follows(plain, llm, lengths=(9,), new_tokens=1)
+    save(by_layer, bias=1.0)
+    with pytest.raises(UnsupportedModelError, match="bias is not zero"):
         start(tmp_path, **CPU)
