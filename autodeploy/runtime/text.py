@@ -1,5 +1,6 @@
 """Turns a sequence's tokens into text as they arrive, and finds its stop strings."""
 
+import bisect
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -88,11 +89,37 @@ class Detokenizer:
         return text
 
 
+class Stops:
+    """Stop strings, indexed so that a character costs about the same however many there are, and however long."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._sorted = sorted(stops)
+        by_ending: dict[str, list[str]] = {}
+        for stop in stops:
+            by_ending.setdefault(stop[-1], []).append(stop)
+        self._by_ending = {last: tuple(group) for last, group in by_ending.items()}
+
+    def first_after(self, text: str, seen: int) -> tuple[int, str] | None:
+        """The end of the first stop that is complete only after `seen` characters, and the longest that ends there."""
+        for end, char in enumerate(text[seen:], seen + 1):
+            if (group := self._by_ending.get(char)) and text.endswith(group, 0, end):
+                return end, max((stop for stop in group if text.endswith(stop, 0, end)), key=len)
+        return None
+
+    def partial_start(self, text: str) -> int:
+        """Where the longest ending of `text` that may yet become a stop starts."""
+        for start in range(len(text)):
+            index = bisect.bisect_right(self._sorted, ending := text[start:])  # those that it begins come next
+            if index < len(self._sorted) and self._sorted[index].startswith(ending):
+                return start
+        return len(text)
+
+
 class Text:
     """A sequence's text so far, without any ending that may yet become a stop string."""
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], keep_stop: bool) -> None:
-        self._detokenizer, self._stops, self._keep_stop = detokenizer, stops, keep_stop
+        self._detokenizer, self._stops, self._keep_stop = detokenizer, Stops(stops) if stops else None, keep_stop
         self._pending = ""
         self.visible = ""
         self.num_tokens = 0
@@ -104,19 +131,10 @@ class Text:
             self.visible += self._detokenizer.feed(tokens, last)
             return None
         seen, text = len(self._pending), self._pending + self._detokenizer.feed(tokens, last)
-        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
-        if may_stop and (found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]):
-            end, start, stop = min(found)
-            self.visible += text[: end if self._keep_stop else start]
+        if may_stop and (found := self._stops.first_after(text, seen)):
+            end, stop = found
+            self.visible += text[: end if self._keep_stop else end - len(stop)]
             return stop
-        cut = len(text) if last else min((partial_start(text, stop) for stop in self._stops), default=len(text))
+        cut = len(text) if last else self._stops.partial_start(text)
         self.visible, self._pending = self.visible + text[:cut], text[cut:]
         return None
-
-
-def partial_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

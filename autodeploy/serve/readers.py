@@ -5,7 +5,7 @@ from typing import Literal
 
 import regex
 
-from autodeploy.runtime.text import partial_start
+from autodeploy.runtime.text import Stops
 from autodeploy.serve.syntax import CallSyntax
 
 Kind = Literal["content", "reasoning_content", "name", "arguments"]
@@ -61,6 +61,7 @@ class SyntaxReader(Reader):
         """`verbatim`: the content keeps its white space, but for the `GAP` after reasoning."""
         super().__init__()
         self._open, self._close = thought or ("", "")
+        self._closing = Stops([self._close] if self._close else [])
         self._syntax, self._tool_names = syntax, tool_names
         self._state = "thought" if thinking else "start" if thought else "content"
         self._has_markup, self._buffer = thinking, ""
@@ -92,7 +93,7 @@ class SyntaxReader(Reader):
 
     def _read_thought(self, last: bool) -> str | None:
         if (end := self._buffer.find(self._close)) < 0:
-            end = len(self._buffer) if last else partial_start(self._buffer, self._close)
+            end = len(self._buffer) if last else self._closing.partial_start(self._buffer)
             self._write("reasoning_content", self._cut(end))
             return None
         self._write("reasoning_content", self._cut(end))

@@ -3,7 +3,7 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from autodeploy.runtime.text import Detokenizer, Text
+from autodeploy.runtime.text import Detokenizer, Stops, Text
 from support.vocabularies import BOS, EOS, SIZE, byte_level, random_text, sentencepiece
 
 BROKEN = "\ufffd"
@@ -102,3 +102,29 @@ def test_text_ends_at_the_first_stop_string_and_shows_nothing_that_it_takes_back
             if stop is not None:
                 break
         assert (text.visible, stop) == (expected, expected_stop)
+
+
+def test_the_index_of_stops_agrees_with_trying_each():
+    chance = random.Random(4)
+    for _ in range(2000):
+        text, *stops = ("".join(chance.choices("ab🙂", k=chance.randint(1, most))) for most in (12, 2, 4, 4, 6))
+        seen, index = chance.randint(0, len(text)), Stops(stops := stops[chance.randint(0, 3) :])
+        ends = [(end, stop) for end in range(seen + 1, len(text) + 1) for stop in stops if text[:end].endswith(stop)]
+        assert index.first_after(text, seen) == min(ends, key=lambda x: (x[0], -len(x[1])), default=None)
+        starts = (n for n in range(len(text) + 1) for stop in stops if stop[:-1].startswith(text[n:]))
+        assert index.partial_start(text) == min(starts)
+
+
+def test_a_token_is_not_compared_with_every_stop_nor_with_all_the_text_that_is_held_back():
+    comparisons = []
+
+    class Counted(str):
+        def startswith(self, prefix):
+            comparisons.append(prefix)
+            return super().startswith(prefix)
+
+    tokenizer, whole = byte_level(), "the cat sat on the mat " * 40
+    stops = [Counted(f"{whole}#"), *(Counted(f" {number}") for number in range(200))]
+    text, tokens = Text(Detokenizer(tokenizer.backend_tokenizer, [BOS], True), stops, False), encode(tokenizer, whole)
+    assert not any(text.feed([token], last=False) for token in tokens) and not text.visible
+    assert len(comparisons) <= len(tokens)
