@@ -45,6 +45,7 @@ class RequestHandle:
         self._lock = threading.RLock()
         self._texts: dict[int, tuple[Text | None, bool]] = {}
         self._streamed = [(0, 0, False)] * request.params.n  # tokens, characters, and whether it had ended
+        self._idle: dict[int, tuple[Any, CompletionOutput]] = {}  # outputs with nothing new, and the state they show
         self._stream_ended = False
         self._prompt_ids: list[int] | None = None
         self.request_id = request.id
@@ -157,7 +158,8 @@ class RequestHandle:
                 self._stream_ended = True
                 raise
             for output in result.outputs:
-                self._streamed[output.index] = len(output.token_ids), len(output.text), bool(output.finish_reason)
+                count = self._streamed[output.index][0] + len(output.token_ids_diff)
+                self._streamed[output.index] = count, len(output.text), bool(output.finish_reason)
             self._stream_ended = result.finished
             return result
 
@@ -172,21 +174,29 @@ class RequestHandle:
         return RequestOutput(request.id, self.prompt, self.prompt_token_ids, outputs, finished, *rest)
 
     def _output(self, completion: Completion) -> CompletionOutput:
-        params, reason = self._request.params, completion.finish_reason  # read first: then no token can follow
-        tokens = completion.tokens[:]
-        text = "" if self._request.tokenizer is None else self._text(completion, tokens, reason is not None)
-        tokens_before, text_before, _ = self._streamed[completion.index]
-        logprobs = None if params.logprobs is None else completion.logprobs[: len(tokens)]
-        prompt_logprobs = None if params.prompt_logprobs is None else self._request.prompt_logprobs[:]
-        whole = (completion.index, text, tokens, reason, reason and completion.stop_reason, logprobs, prompt_logprobs)
-        return CompletionOutput(*whole, text[text_before:], tokens[tokens_before:])
+        request, index, reason = self._request, completion.index, completion.finish_reason
+        count, scored = len(completion.tokens), len(request.prompt_logprobs)  # after `reason`, which no token follows
+        if (idle := self._idle.get(index)) and idle[0] == (count, scored, reason):  # most of a large `n`
+            return idle[1]
+        text = "" if request.tokenizer is None else self._text(completion, count, reason is not None)
+        before, text_before, _ = self._streamed[index]
+        has_logprobs = request.params.logprobs is not None
+        tokens: Any = (completion.tokens, count)
+        logprobs: Any = (completion.logprobs, count) if has_logprobs else None
+        prompt_logprobs: Any = None if request.params.prompt_logprobs is None else (request.prompt_logprobs, scored)
+        whole = (index, text, tokens, reason, reason and completion.stop_reason, logprobs, prompt_logprobs)
+        new = (completion.tokens[before:count], completion.logprobs[before:count] if has_logprobs else None)
+        output = CompletionOutput(*whole, text[text_before:], *new)
+        if count == before and not output.text_diff:
+            self._idle[index] = (count, scored, reason), output
+        return output
 
-    def _text(self, completion: Completion, tokens: list[int], last: bool) -> str:
+    def _text(self, completion: Completion, count: int, last: bool) -> str:
         if self._request.params.stop:
             return completion.text.visible if completion.text else ""
         text, closed = self._texts.get(completion.index) or (self._request.new_text(), False)
         if text is not None and not closed:
-            end = len(tokens) - bool(tokens and not self._request.is_text(tokens[-1]))
-            text.feed(tokens[text.num_tokens : end], last)
+            end = count - bool(count and not self._request.is_text(completion.tokens[count - 1]))
+            text.feed(completion.tokens[text.num_tokens : end], last)
         self._texts[completion.index] = text, last
         return text.visible if text else ""

@@ -1,7 +1,7 @@
 """Results. Each is a snapshot: it does not change when more tokens arrive."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -18,7 +18,21 @@ TokenLogprobs = dict[int, Logprob]
 """For one position: the token that is there, and then the likeliest ones."""
 
 
-@dataclass(slots=True)
+def _copied_when_read(name: str) -> property:
+    """A field that also takes `(a list that only grows, a length)`. Copies for every update would cost its square."""
+
+    def read(output: Any) -> Any:
+        if type(value := output.__dict__[name]) is tuple:
+            value = output.__dict__[name] = value[0][: value[1]]
+        return value
+
+    def write(output: Any, value: Any) -> None:
+        output.__dict__[name] = value
+
+    return property(read, write)
+
+
+@dataclass
 class CompletionOutput:
     index: int
     text: str
@@ -31,12 +45,17 @@ class CompletionOutput:
     text_diff: str = field(repr=False, compare=False)
     """What is new since the stream's previous result."""
     token_ids_diff: list[int] = field(repr=False, compare=False)
+    logprobs_diff: list[TokenLogprobs] | None = field(repr=False, compare=False)
 
     @property
     def cumulative_logprob(self) -> float | None:
         if self.logprobs is None:
             return None
         return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+
+
+for _name in ("token_ids", "logprobs", "prompt_logprobs"):
+    setattr(CompletionOutput, _name, _copied_when_read(_name))
 
 
 @dataclass(slots=True)

@@ -76,10 +76,10 @@ class ChatChoice:
         self._num_calls = self.num_tokens = 0
 
     def update(self, output: CompletionOutput) -> dict[str, Any] | None:
-        body, start, reason = self._body, self.num_tokens, output.finish_reason
-        if self._ended or (reason is None and len(output.token_ids) == start and not output.text_diff):
+        body, tokens, reason = self._body, output.token_ids_diff, output.finish_reason
+        if self._ended or (reason is None and not tokens and not output.text_diff):
             return None
-        self.num_tokens, self._ended = len(output.token_ids), reason is not None
+        self.num_tokens, self._ended = self.num_tokens + len(tokens), reason is not None
         ended_itself = reason == "stop" and output.stop_reason is None and not body.include_stop_str_in_output
         eos = self._spellings.of(output.token_ids[-1])[0] if ended_itself else ""
         delta = self._delta(self._reader.read(output.text_diff, reason, eos))
@@ -95,10 +95,10 @@ class ChatChoice:
             "logprobs": None,
             "finish_reason": "tool_calls" if called else reason,
         }
-        if output.logprobs is not None:
-            choice["logprobs"] = chat_logprobs(self._spellings, output.logprobs[start:], body.top_logprobs or 0)
+        if output.logprobs_diff is not None:
+            choice["logprobs"] = chat_logprobs(self._spellings, output.logprobs_diff, body.top_logprobs or 0)
         if body.return_token_ids:
-            choice["token_ids"] = output.token_ids[start:]
+            choice["token_ids"] = tokens
         return choice
 
     def _delta(self, pieces: list[Piece]) -> dict[str, Any]:

@@ -86,18 +86,22 @@ class TextChoice:
         self._num_characters = self.num_tokens = 0
 
     def update(self, output: CompletionOutput) -> dict[str, Any] | None:
-        reason, scored = output.finish_reason, output.prompt_logprobs
-        if self._ended or (reason is None and len(output.token_ids) == self.num_tokens):
+        reason = output.finish_reason
+        if self._ended or (reason is None and not output.token_ids_diff and self.num_tokens):
             return None
-        if scored is not None and len(scored) < len(self._handle.prompt_token_ids):  # by the first of the `n`
+        tokens, entries, scored = output.token_ids_diff, output.logprobs_diff, None
+        if not self.num_tokens:  # earlier results may have waited for the first of the `n` to score the prompt
+            tokens, entries, scored = output.token_ids, output.logprobs, output.prompt_logprobs
+        if not (tokens or reason) or (scored is not None and len(scored) < len(self._handle.prompt_token_ids)):
             return None
-        start, text, tokens = self.num_tokens, output.text[self._num_characters :], output.token_ids[self.num_tokens :]
+        text = output.text[self._num_characters :]
         if self._body.max_tokens == 0:
             text, tokens, reason = "", [], reason and "length"
-        self._num_characters, self.num_tokens, self._ended = len(output.text), start + len(tokens), reason is not None
+        self.num_tokens += len(tokens)
+        self._num_characters, self._ended = len(output.text), reason is not None
         choice = {"index": self._index, "text": (self._echo or "") + text, "logprobs": None, "finish_reason": reason}
-        if self._logprobs and output.logprobs is not None:
-            choice["logprobs"] = self._score(self._logprobs, scored, tokens, output.logprobs[start : self.num_tokens])
+        if self._logprobs and entries is not None:
+            choice["logprobs"] = self._score(self._logprobs, scored, tokens, entries[: len(tokens)])
         if self._body.return_token_ids:
             choice["token_ids"] = tokens
         self._echo = None

@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import dataclasses
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -189,3 +191,45 @@ def test_a_failure_during_a_read_is_not_taken_for_a_cancel(rig, monkeypatch):
     monkeypatch.setattr(handle, "_output", late_output)
     with pytest.raises(EngineError, match="boom"):
         _ = handle.outputs
+
+
+def test_an_update_copies_only_what_is_new_and_is_still_a_snapshot():
+    copied = []
+
+    class Counted(list):
+        def __getitem__(self, index):
+            copied.append(len(items) if isinstance(items := super().__getitem__(index), list) else 1)
+            return items
+
+    with HashEngine() as rig:
+        gate, stream = rig.gate(), []
+        handle = rig.submit([3, 4, 5], exactly(40, logprobs=1, prompt_logprobs=1), streaming=True)
+        gate.wait()
+        request, completion = handle._request, handle._request.completions[0]
+        completion.tokens, completion.logprobs, request.prompt_logprobs = Counted(), Counted(), Counted([None])
+        for _ in range(39):
+            gate.step()
+            stream.append(next(handle))
+        gate.open()
+        stream += handle
+        assert sum(copied) == 2 * 40
+        early, last = stream[4].outputs[0], stream[-1].outputs[0]
+        assert copy.deepcopy(early) == early and dataclasses.asdict(early)["token_ids"] == last.token_ids[:5]
+        assert early.logprobs == last.logprobs[:5] and len(early.prompt_logprobs) == 3
+        assert [entry for result in stream for entry in result.outputs[0].logprobs_diff] == last.logprobs
+        assert_whole_stream(rig, stream, 40)
+
+
+def test_an_update_does_not_rebuild_the_outputs_that_wait_or_have_ended():
+    with HashEngine(max_batch_size=1) as rig:
+        gate, stream = rig.gate(), []
+        handle = rig.submit([3], exactly(2, n=20), streaming=True)
+        gate.wait()
+        for _ in range(39):
+            gate.step()
+            stream.append(next(handle))
+        gate.open()
+        stream += handle
+        assert len({id(output) for result in stream for output in result.outputs}) <= 4 * 20
+        for index, last in enumerate(stream[-1].outputs):
+            assert [token for result in stream for token in result.outputs[index].token_ids_diff] == last.token_ids
