@@ -115,6 +115,17 @@ def test_large_bounds_move_inwards(llm):
     assert abs(int(llm.generate("a", guided(guide)).outputs[0].text)) < 2**63
 
 
+def test_thousands_of_choices_and_a_thousand_optional_properties_are_followed(llm):
+    choices = [str(number) for number in range(5000)]
+    outputs = llm.generate("a", guided(GuidedDecodingParams(choice=choices), n=4)).outputs
+    assert all(output.finish_reason == "stop" and output.text in choices for output in outputs)
+    schema = {"properties": {key: {"const": 1} for key in choices[:1024]}, "additionalProperties": False}
+    params = guided(
+        GuidedDecodingParams(json=schema | {"type": "object"}), logit_bias={llm.tokenizer.encode("}")[-1]: 9}
+    )
+    assert json.loads(llm.generate("a", params).outputs[0].text).keys() <= set(choices)
+
+
 def chain(length):
     links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}

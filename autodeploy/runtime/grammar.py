@@ -13,10 +13,12 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from autodeploy.errors import OptionError, first_line
+from autodeploy.runtime.guided import MAX_KEYS
 from autodeploy.runtime.transfer import upload
 
 _CACHED_GRAMMARS = 64
 _REHEARSED_TOKENS = 4
+_MAX_PARSER_ITEMS = 5 * MAX_KEYS  # an optional property takes four
 _WAVES = (slice(1), slice(1, 16), slice(16, None))
 _MAX_THREADS = 4  # idle threads spin
 _DEAR_MASK_S = 1e-4  # a usual mask takes a tenth of this, which is less than handing it to a thread can
@@ -42,7 +44,7 @@ class Grammar:
     def __init__(self, vocabulary: Any, lark: str) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
         self.start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         self.mask_bytes = -(-vocabulary.vocab_size // 32) * 4
         trial = self.start.deep_copy()  # some faults show only with the first masks

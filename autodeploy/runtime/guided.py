@@ -52,7 +52,8 @@ class GuidedDecodingParams:
         if self.choice is not None:
             if not isinstance(self.choice, list | tuple) or not self.choice:
                 raise OptionError(f"choice must be a list of at least one string, not {self.choice!r:.60}.")
-            return f"({' | '.join(literal(_text('Each choice', one)) for one in self.choice)})"
+            choices = " | ".join(literal(_text("Each choice", one)) for one in self.choice)
+            return f"%lark {{\nstart: CHOICE\nCHOICE: {choices}\n}}"  # one lexeme: the parser holds only 2,000
         if self.regex is not None:
             from llguidance import regex_to_lark
 
