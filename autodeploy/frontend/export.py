@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.graph import CodeGen
 
 from autodeploy import custom_ops as ops
@@ -25,6 +26,7 @@ from autodeploy.frontend.computed import compute_absent
 from autodeploy.frontend.edits import runs_foreign_code
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelInfo, ModelSource, open_weights
+from autodeploy.frontend.lean import LeanTracing
 from autodeploy.frontend.masks import resolve_masks
 from autodeploy.frontend.overflow import AlwaysClamp
 from autodeploy.frontend.rotary import tabulate_angles
@@ -98,7 +100,9 @@ def export(
     exported = export_source(source, checkpoint)
     if weights:
         exported.fill(checkpoint)
-    return exported.gm
+    gm = GraphModule(exported.gm, exported.gm.graph)  # a lazy one cannot be traced or scripted
+    gm.meta = exported.gm.meta
+    return gm
 
 
 def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None = None) -> Exported:
@@ -171,7 +175,7 @@ class _Logits(nn.Module):
         if position_ids is not None:  # one length, also where the model ignores its positions
             torch._check(position_ids.shape[1] == input_ids.shape[1])
         position_ids = position_ids if self.passes_positions else None
-        with EveryExpert(), self.branches.watching(model, input_ids.shape[1]):
+        with LeanTracing(), EveryExpert(), self.branches.watching(model, input_ids.shape[1]):
             return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
 
 
@@ -183,7 +187,7 @@ class _LogitsAfterEncoder(_Logits):
         torch._check(position_ids.shape[1] == input_ids.shape[1])
         if encoder_positions is not None:
             torch._check(encoder_positions.shape[1] == encoder_input.shape[1])
-        with EveryExpert(), AlwaysClamp(), self.branches.watching(model, input_ids.shape[1]):
+        with LeanTracing(), EveryExpert(), AlwaysClamp(), self.branches.watching(model, input_ids.shape[1]):
             return seq2seq.logits_of(model, input_ids, encoder_input)
 
 
@@ -256,7 +260,7 @@ def _unwrapped(module: GraphModule) -> GraphModule:
         elif stack := node.meta.get("nn_module_stack"):
             paths = {key: (path.removeprefix(_ROOT).lstrip("."), kind) for key, (path, kind) in stack.items()}
             node.meta["nn_module_stack"] = paths
-    return GraphModule(attributes, graph)
+    return _LazyGraphModule(attributes, graph)  # writes its code when it is run, rather than after every pass
 
 
 class _SeenEnough(Exception):
