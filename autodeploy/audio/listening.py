@@ -85,8 +85,9 @@ class Listener:
     async def detect(self, features: EncoderInput) -> Language | None:
         """None if the model hears no speech."""
         script = Script(self._speech.alphabet, False, self._opening(None, False)[:1])
-        output = (await self._submit(features, [self._speech.start], script, 1, 0.0, False)).outputs[0]
-        return None if self._doubts(self._no_speech_prob(output)) else self._language(output)
+        handle, scores = self._submit(features, [self._speech.start], script, 1, 0.0, False)
+        output = (await handle).outputs[0]
+        return None if self._doubts(math.exp(scores[0][1])) else self._language(output, scores)
 
     async def listen(
         self,
@@ -117,17 +118,21 @@ class Listener:
                 head, opening = [*self._context, speech.start, *(ids.start for ids in opening)], ()
             script = Script(speech.alphabet, timed, opening, tuple(said.tokens[:kept]))
             count = len(opening) + self._max_tokens - kept
-            handle = self._submit(features, [*head, *script.resumed], script, count, temperature, bool(show), attempt)
+            prompt = [*head, *script.resumed]
+            handle, scores = self._submit(features, prompt, script, count, temperature, bool(show), attempt)
             try:
                 async for result in handle:
                     output = result.outputs[0]
                     if output.finish_reason == "cancelled":
                         raise EngineError("The engine cancelled a window.")
                     if not attempt:
-                        said.no_speech_prob, language = self._no_speech_prob(output), language or self._language(output)
-                    tokens, entries = output.token_ids[len(opening) :], (output.logprobs or [])[len(opening) :]
+                        said.no_speech_prob, language = (
+                            math.exp(scores[0][1]),
+                            language or self._language(output, scores),
+                        )
+                    tokens = output.token_ids[len(opening) :]
                     said.tokens[kept:], said.temperatures[kept:] = tokens, [temperature] * len(tokens)
-                    said.logprobs[kept:] = [entry[token].logprob for token, entry in zip(tokens, entries, strict=True)]
+                    said.logprobs[kept:] = [pair[0] for pair in scores[len(opening) : len(output.token_ids)]]
                     if (reading := reader.read(said.tokens, result.finished, kept)).final:
                         break
                     if show and not attempt and not self._doubts(said.no_speech_prob):
@@ -169,21 +174,18 @@ class Listener:
         heat: float,
         streaming: bool,
         attempt: int = 0,
-    ) -> RequestHandle:
+    ) -> tuple[RequestHandle, list[list[float]]]:
         sampling: dict[str, Any] = {"temperature": heat, "seed": self._options.seed + attempt, "detokenize": False}
         params = ScriptedParams(script=script, max_tokens=count, end_id=script.alphabet.end, **sampling)
-        return self._generate({"encoder_input": features, "prompt_token_ids": ids}, params, streaming)
+        return self._generate({"encoder_input": features, "prompt_token_ids": ids}, params, streaming), params.scores
 
     def _doubts(self, no_speech_prob: float) -> bool:
         return self._options.no_speech_threshold is not None and no_speech_prob > self._options.no_speech_threshold
 
-    def _no_speech_prob(self, output: CompletionOutput) -> float:
-        return math.exp((output.logprobs or [])[0][self._speech.alphabet.no_speech].logprob)
-
-    def _language(self, output: CompletionOutput) -> Language:
+    def _language(self, output: CompletionOutput, scores: list[list[float]]) -> Language:
         token = output.token_ids[0]
         code = next(code for code, one in self._speech.languages.items() if one == token)
-        return code, math.exp((output.logprobs or [])[0][token].logprob)
+        return code, math.exp(scores[0][0])
 
     def _heard(self, reading: Reading, said: _Said, place: Place, language: Language | None) -> Heard:
         heard = Heard(resume_s=reading.resume_s)

@@ -12,8 +12,9 @@ from autodeploy.errors import EngineError, OptionError, first_line
 from autodeploy.runtime.grammar import Cursor, Masks
 from autodeploy.runtime.outputs import FinishReason
 from autodeploy.runtime.request import Completion, Request
-from autodeploy.runtime.sampler import read_logprobs
+from autodeploy.runtime.sampler import has_scripts, read_logprobs
 from autodeploy.runtime.scheduler import Batch, Scheduler, Sequence
+from autodeploy.runtime.scripts import NUM_SCORES
 
 # An update costs its reader some tens of microseconds with the GIL held, which the engine's thread then waits for.
 UPDATES_PER_S = 10_000
@@ -59,6 +60,10 @@ class Delivery:
         rows, tokens = batch.pick_rows[lines], tokens[lines]
         ended = scheduler.record(rows, tokens) | (self._stop_ids[rows] == tokens[:, None]).any(1)
         self.generated_tokens += len(rows)
+        if scores is not None and has_scripts(scores.shape[1]):
+            for row, (is_scripted, *pair) in zip(rows.tolist(), scores[lines, -NUM_SCORES:].tolist(), strict=True):
+                if is_scripted:
+                    scheduler.sequences[row].request.params.scores.append(pair)  # type: ignore[attr-defined]
         if (busy := ended | self._inspected[rows]).any():
             for line, row, token, last in zip(*(x[busy].tolist() for x in (lines, rows, tokens, ended)), strict=True):
                 if (sequence := scheduler.sequences.get(row)) is None:  # a sibling failed the request just now

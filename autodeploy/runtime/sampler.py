@@ -1,6 +1,5 @@
 """From logits to tokens and logprobs. A step runs only the stages that some line of it needs."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -58,7 +57,6 @@ class Sampler:
             self._draws[row] = temperature, top_k, params.top_p or 1, params.min_p or 0, seed, 0, row, -1
             self._needs[row] = adjusts, *(0 if n is None else n + 1 for n in (params.logprobs, params.prompt_logprobs))
             if script := script_of(sequence):
-                self._needs[row, 1] = 0  # it scores its own tokens
                 self._scripts = self._scripts or Scripts(
                     script.alphabet, len(self._draws), self._width, self._last_tokens.device
                 )
@@ -136,13 +134,13 @@ def _score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
     return torch.cat((own, rank.float(), ids.float(), values), 1)
 
 
+def has_scripts(num_scores: int) -> bool:
+    """Whether a line of scores ends with the scripts' columns."""
+    return num_scores % 2 == NUM_SCORES % 2
+
+
 def read_logprobs(scores: list[float], token: int, count: int) -> TokenLogprobs:
-    if len(scores) % 2:  # the scripts' columns come last
-        *scores, no_speech_id, own, no_speech = scores
-        if no_speech_id:
-            also = {} if math.isnan(no_speech) else {int(no_speech_id): Logprob(no_speech, 0)}
-            return {token: Logprob(own, 0)} | also
-    top = len(scores) // 2 - 1
+    top = (len(scores) - NUM_SCORES * has_scripts(len(scores))) // 2 - 1
     entry = {token: Logprob(scores[0], int(scores[1]))}
     for index in range(min(count, top)):
         entry.setdefault(int(scores[2 + index]), Logprob(scores[2 + top + index], index + 1))

@@ -1,6 +1,6 @@
 """The order that a transcript's tokens must keep. It is enforced on the device, so a step never waits for the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -42,10 +42,9 @@ class Script:
 
 @dataclass(kw_only=True)
 class ScriptedParams(SamplingParams):
-    """Its logprobs are among the allowed tokens, and have no rank. The first also has the model's own for no speech."""
-
     script: Script
-    logprobs: int | None = 0
+    scores: list[list[float]] = field(default_factory=list)
+    """The engine adds a pair for each token: its logprob among those allowed, and for the first, that of no speech."""
 
 
 class Stage(IntEnum):

@@ -60,13 +60,15 @@ def test_scripts_equal_transformers_beside_plain_rows_and_after_a_change_of_row(
             script, token, raw = getattr(request.params, "script", None), int(tokens[line]), logits[line]
             expected = (allowed_by_transformers(script, completion.tokens, raw) if script else raw).log_softmax(-1)
             assert token == expected.argmax()
-            if request.params.logprobs is not None:
+            is_scripted, own, no_speech = scores[line, -3:].tolist()
+            assert bool(is_scripted) == bool(script)
+            if script:
+                assert own == pytest.approx(float(expected[token]), abs=1e-5)
+                assert step or no_speech == pytest.approx(float(raw.log_softmax(-1)[48]), abs=1e-5)
+            elif request.params.logprobs is not None:
                 entry = read_logprobs(scores[line].tolist(), token, request.params.logprobs)
                 assert entry[token].logprob == pytest.approx(float(expected[token]), abs=1e-5)
-                if not script:
-                    assert list(entry) == raw.topk(2).indices.tolist()
-                elif not step:
-                    assert entry[48].logprob == pytest.approx(float(raw.log_softmax(-1)[48]), abs=1e-5)
+                assert list(entry) == raw.topk(2).indices.tolist()
             completion.tokens.append(token)
             timestamps += bool(script and script.timestamps and token >= 50)
     assert 50 < timestamps < 200
