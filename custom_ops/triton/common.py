@@ -87,6 +87,9 @@ def apply_activation(
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     if FUNCTION == "silu":
         gate *= _sigmoid(ALPHA * gate, ROUGH)
+    elif FUNCTION == "gelu" and ROUGH:  # a fit that is within 3e-5 everywhere
+        square = tl.minimum(gate * gate, 36.0)
+        gate *= _sigmoid(gate * (1.5950158 + square * (0.0740113 - square * 0.000703)), ROUGH)
     elif FUNCTION == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     elif FUNCTION == "gelu_tanh":

@@ -69,9 +69,10 @@ def _unrounded(
     if isinstance(weight, QuantisedMatrix) and not (tiling := unpacking_tiling(*sizes, target)):
         weight = dequantise(launch, weight, x.dtype)
     tiling = tiling or dense_tiling(*sizes, bool(activation), target)
-    plain_gate = isinstance(weight, Tensor) and width < len(weight) and bias is None and residual is None
-    if plain_gate and suits_resident(x, len(weight), width, target):
-        resident(launch, out := x.new_empty((len(x), width)), x.contiguous(), weight, None, activation)
+    # With no gate there are twice as many values to activate, which pays only where that may be rough.
+    fusable = isinstance(weight, Tensor) and activation and (width < len(weight) or x.dtype == torch.bfloat16)
+    if fusable and residual is None and suits_resident(x, len(weight), width, target):
+        resident(launch, out := x.new_empty((len(x), width)), x.contiguous(), weight, bias, activation)
         return out
     if tiling is not None:
         out, tiling = x.new_empty((len(x), width)), tiling.within(target, x.element_size())

@@ -61,7 +61,7 @@ def _resident(
 ) -> None:
     # The two halves of a tile are the same outputs' gate and up rows, or else neighbouring outputs.
     WIDTH: tl.constexpr = TILE if GATED else 2 * TILE
-    ROUGH: tl.constexpr = x_scales is not None
+    ROUGH: tl.constexpr = x.dtype != tl.float16  # the others round more coarsely than that
     token_tiles, column_tiles = tl.cdiv(M, TILE), tl.cdiv(N, WIDTH)
     wait_for_inputs(PDL)
     for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):

@@ -61,6 +61,13 @@ def test_real_sizes(dtype, tokens, outputs, inputs):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu2", "gelu gated", CLAMPED])
+def test_many_tokens_with_a_bias(dtype, activation):
+    x, weight = randn(1500, 1288, dtype=dtype), randn(5136, 1288, dtype=dtype, scale=0.04)
+    check_kernel(ops.fused_linear, x, weight, randn(5136, dtype=dtype), activation)
+
+
 def test_a_live_residual_is_not_overwritten(dtype):
     residual = randn(300, 32, dtype=dtype)
     before = residual.clone()

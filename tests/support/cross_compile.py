@@ -123,6 +123,8 @@ def calls(dtype, thorough):
         x, weight = empty(tokens, 1024), empty(2048, 1024)
         yield ops.fused_linear, (x, weight, empty(2048), "gelu gated", None, empty(1024), 1e-6)
         yield ops.fused_linear, (x, empty(16384, 1024), None, "silu gated")
+        if tokens == 1024:
+            yield ops.fused_linear, (x, empty(8192, 1024), empty(8192), "gelu")
         if tokens <= 64:
             yield ops.fused_linear, (x, weight, None, None, empty(tokens, 2048))
         if thorough or tokens == 1:
