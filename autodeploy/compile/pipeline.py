@@ -70,6 +70,8 @@ def plan_passes(
     order, switched_off = list(planned), _fit_to_mesh(planned, mesh)
     switched_off |= set() if quantization else {"quantise_fp8"}
     for name, setting in _by_name(transforms):
+        if name == "quantise_fp8":
+            raise OptionError("transforms cannot set quantise_fp8. The option quantization='fp8' switches it on.")
         given = (
             {"function": setting}
             if callable(setting)

@@ -94,6 +94,7 @@ def test_the_order_of_the_passes(transforms, expected):
         ({"tabulate_positions": {"max_seq_len": 8}}, "Unknown option of the pass tabulate_positions"),
         ({"prove_tokenwise": False}, "cannot be switched off"),
         ({"insert_cache": scale_attention}, "cannot be switched off, replaced or moved"),
+        *(({"quantise_fp8": enabled}, "The option quantization='fp8'") for enabled in (True, False)),
         ({"match_rope": "off"}, "must be True, False, a function or a dict"),
         (["match_rope"], "must be a list of passes"),
     ],
