@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import av
@@ -19,7 +19,10 @@ _CONTAINERS = (
     "rm,tta,voc,w64,wav,wv"
 )
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+# Others may guess their duration from the first packets' bit rate, and be several times too high.
+_KNOW_DURATION = ("aiff", "caf", "flac", "matroska", "mov", "wav")
 _MAX_BAD_PACKETS = 8  # tags and cut ends make a few
+_MAX_EMPTY_STRETCHES = 2**16  # of 64 KiB each
 _LEAST_GAP_S, _MAX_GAP_S = 0.05, 600.0
 
 
@@ -33,11 +36,19 @@ def decode(source: Any, rate: int, max_duration_s: float | None) -> Iterator[np.
             container: Any = stack.enter_context(av.open(file, "r", container_options=dict(_OPTIONS)))  # type: ignore[call-overload]
             if not container.streams.audio:
                 raise AudioError("The file has no audio track.")
-            if max_duration_s and (container.duration or 0) > (max_duration_s + 1) * av.time_base:
+            duration = container.duration if container.format.name.partition(",")[0] in _KNOW_DURATION else None
+            if max_duration_s and (duration or 0) > (max_duration_s + 1) * av.time_base:
                 raise too_long(max_duration_s)
-            yield from _converted(_frames(container), rate)
+            # Subtitles count from the start of the picture, which can be before that of the sound.
+            is_film = container.streams.video and container.start_time is not None
+            yield from _converted(
+                _frames(container), rate, container.start_time / av.time_base if is_film else math.inf
+            )
     except av.FFmpegError:
-        raise AudioError("The file is not audio, or is damaged. WAV, FLAC, MP3, MP4, Ogg and WebM all work.") from None
+        advice = "WAV, FLAC, MP3, MP4, Ogg and WebM all work."
+        if not isinstance(file, _Seekable):
+            advice = "MP4, M4A and CAF usually cannot come from a pipe: name the file."
+        raise AudioError(f"The file is not audio, or is damaged. {advice}") from None
     except AudioError:
         raise
     except (OSError, ValueError) as error:
@@ -73,12 +84,21 @@ class _Seekable(_Readable):
         return self._file.tell()
 
 
+def _packets(container: Any, stream: Any) -> Iterator[av.Packet]:
+    """MPEG-TS asks to be tried again after each stretch in which it found nothing."""
+    for _ in range(_MAX_EMPTY_STRETCHES):
+        with suppress(av.error.BlockingIOError):
+            yield from container.demux(stream)
+            return
+    raise AudioError("The file's audio is damaged.")
+
+
 def _frames(container: Any) -> Iterator[av.AudioFrame]:
     stream, bad, good = container.streams.best("audio") or container.streams.audio[0], 0, 0
     if stream.codec_context is None:
         raise AudioError("The file's audio has a codec that FFmpeg cannot decode.")
     stream.codec_context.thread_count = 1
-    for packet in container.demux(stream):
+    for packet in _packets(container, stream):
         try:
             frames = packet.decode()
         except av.FFmpegError:
@@ -91,19 +111,21 @@ def _frames(container: Any) -> Iterator[av.AudioFrame]:
         raise AudioError("The file's audio is damaged.")
 
 
-def _converted(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
+def _converted(frames: Iterable[av.AudioFrame], rate: int, origin_s: float) -> Iterator[np.ndarray]:
     """Files that were joined end to end change their form on the way. Their times are wrong from then on."""
     runs = itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name))
     for index, ((given_rate, *_), run) in enumerate(runs):
         if not RATES_HZ[0] <= given_rate <= RATES_HZ[1]:
             raise AudioError(f"The audio is at {given_rate:,} Hz. Rates from {RATES_HZ[0]:,} to {RATES_HZ[1]:,} work.")
-        blocks = _mixed(_continuous(run, is_timed=not index), BLOCK_S * min(given_rate, 48_000))
+        blocks = _mixed(
+            _continuous(run, math.inf if index else origin_s, is_timed=not index), BLOCK_S * min(given_rate, 48_000)
+        )
         yield from blocks if given_rate == rate else resample(blocks, given_rate, rate)
 
 
-def _continuous(frames: Iterable[av.AudioFrame], is_timed: bool) -> Iterator[np.ndarray]:
+def _continuous(frames: Iterable[av.AudioFrame], next_s: float, is_timed: bool) -> Iterator[np.ndarray]:
     """As (samples, channels). What was lost or never sent becomes silence, so that later times stay right."""
-    interleave, next_s = av.AudioResampler("flt"), math.inf
+    interleave = av.AudioResampler("flt")
     for frame in frames:
         rate, start_s = frame.sample_rate, frame.time if is_timed and frame.time is not None else next_s
         if _LEAST_GAP_S < start_s - next_s < _MAX_GAP_S:  # a longer one is a clock that starts again

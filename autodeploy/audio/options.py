@@ -48,4 +48,5 @@ class TranscribeOptions:
         if own.max_duration_s is not None:
             number("max_duration_s", own.max_duration_s, 0, 1e9, above_low=True)
         temperature, seed = number("temperature", own.temperature, 0, 2), integer("seed", own.seed, 0, 2**63)
-        return dataclasses.replace(own, language=own.language or None, temperature=temperature, seed=seed)
+        language = None if own.language in ("", "auto") else own.language
+        return dataclasses.replace(own, language=language, temperature=temperature, seed=seed)

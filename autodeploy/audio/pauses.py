@@ -11,6 +11,7 @@ _FRAMES_PER_S = 100
 _SILENT = 1e-8  # the power of -80 dB: a few steps of 16-bit audio
 _QUIET = 10**-2  # a pause has at most this much of the power of the speech around it
 _PAUSES_S = (0.5, 0.25)  # the longer kind is likelier to end a sentence; a shorter gap may be inside a word
+_LATELY_S = 3
 _FAINT = 10**-3.5  # of the loudest sound
 _GAP_S, _BREATH_S, _SYLLABLE_S = 0.06, 0.15, 0.25
 _OCTAVES_HZ, _STEADY = np.array([200, 500, 1000, 2000, 4000]), 1.75
@@ -56,14 +57,21 @@ def sound_of(samples: np.ndarray, rate: int, skip_steady: bool) -> Sound | None:
 
 def _is_steady(samples: np.ndarray, levels: np.ndarray, rate: int) -> bool:
     """Whether no octave of the voice ever rises above its usual level, as in hiss or hum. Syllables would."""
-    levels = _smoothed(levels, _SYLLABLE_S)
-    if len(samples) < rate or levels.max() > _STEADY**3 * np.median(levels):  # spares speech the transform
+    if len(samples) < rate or _rises(levels, _STEADY**3, _SILENT):
+        return False
+    # The transform takes as long as a GPU does to transcribe. Speech of an even volume is spared it by its consonants.
+    if _rises(powers(np.diff(samples), rate), 1.15 * _STEADY, _SILENT):
         return False
     size = 2 * (rate // _FRAMES_PER_S)
     frames = np.lib.stride_tricks.sliding_window_view(samples, size)[:: size // 2] * np.hanning(size)
     octaves = np.add.reduceat(np.abs(np.fft.rfft(frames)) ** 2, _OCTAVES_HZ * size // rate, 1)
-    bands = (_smoothed(band, _SYLLABLE_S) + size**2 * _SILENT for band in octaves.T)
-    return all(band.max() < _STEADY * np.median(band) for band in bands)
+    return not any(_rises(band, _STEADY, size**2 * _SILENT) for band in octaves.T)
+
+
+def _rises(levels: np.ndarray, factor: float, floor: float) -> bool:
+    """Whether a syllable's worth of them is so many times the usual."""
+    levels = _smoothed(levels, _SYLLABLE_S) + floor
+    return bool(levels.max() >= factor * np.median(levels))
 
 
 def is_quiet_from(samples: np.ndarray, start: int, rate: int) -> bool:
@@ -103,10 +111,12 @@ def cut(blocks: Iterable[np.ndarray], window: int, rate: int) -> Iterator[Piece]
 def _last_pause(samples: np.ndarray, rate: int) -> int | None:
     """In the second half, and shortly before speech goes on: a window's first time must be within a second."""
     levels = powers(samples, rate)
-    most, half = _pause_level(levels), len(levels) // 2
-    for length_s in _PAUSES_S:
-        if len(starts := np.flatnonzero(_smoothed(levels[half:], length_s) <= most)):
-            return _middle(half + int(starts[-1]), length_s, rate)
+    overall, half = _pause_level(levels), len(levels) // 2
+    # Next to a loud voice, all that a distant one says would pass for a pause.
+    for most in (min(overall, _pause_level(levels[-_LATELY_S * _FRAMES_PER_S :])), overall):
+        for length_s in _PAUSES_S:
+            if len(starts := np.flatnonzero(_smoothed(levels[half:], length_s) <= most)):
+                return _middle(half + int(starts[-1]), length_s, rate)
     return None
 
 

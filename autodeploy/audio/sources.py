@@ -27,6 +27,16 @@ def is_single(audio: Any) -> bool:
     return hasattr(audio, "read") or not isinstance(audio, Iterator)
 
 
+def may_stall(audio: Any) -> bool:
+    """Whether a read can wait for ever, as one from a pipe does."""
+    if isinstance(audio, str | os.PathLike):
+        return not os.path.isfile(os.path.expanduser(audio))
+    try:
+        return hasattr(audio, "read") and not getattr(audio, "seekable", bool)()
+    except (OSError, ValueError):  # reading it will say what is wrong
+        return False
+
+
 def blocks_of(audio: Any, given_rate: Any, rate: int, max_duration_s: float | None) -> Iterator[np.ndarray]:
     """A wrong kind of argument is an error at once. What is wrong with the audio itself is found by iterating."""
     if isinstance(audio, Mapping) and {"array", "sampling_rate"} <= audio.keys():

@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -60,7 +61,7 @@ class Transcript:
         cues, point = [], "," if name == "srt" else "."
         for number, segment in enumerate(self.segments, 1):
             text = " ".join(segment.text.split())  # an empty line, or an arrow, would end the cue
-            text = html.escape(text, quote=False) if name == "vtt" else text.replace("-->", "->")
+            text = html.escape(text, quote=False) if name == "vtt" else re.sub("-{2,}>", "->", text)
             times = f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}"
             cues.append(f"{number}\n" * (name == "srt") + f"{times}\n{text}\n\n")
         return "WEBVTT\n\n" * (name == "vtt") + "".join(cues)

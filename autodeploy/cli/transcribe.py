@@ -50,7 +50,7 @@ def transcribe(
 
     with LLM(model, **options) as llm:
         settings["streaming"] = format == "text" and output_dir is None
-        handles = [llm.transcribe_async(sys.stdin.buffer if name == _STDIN else name, **settings) for name in found]
+        handles = [llm.transcribe_async(_source(name), **settings) for name in found]
         done = [_write(name, handle, format, targets) for name, handle in zip(found, handles, strict=True)]
     if sum(done) < len(targets):
         raise typer.Exit(1)
@@ -78,6 +78,11 @@ def _exists(name: str) -> bool:
     if not (exists := name == _STDIN or os.path.exists(name)):
         _complain(name, "There is no such file.")
     return exists
+
+
+def _source(name: str) -> Any:
+    """Unbuffered, since Python aborts if it exits while a thread waits in the buffer of standard input."""
+    return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if name == _STDIN else name
 
 
 def _write(name: str, handle: "TranscriptionHandle", format: str, targets: dict[str, Path | None]) -> bool:

@@ -138,6 +138,8 @@ class _Reply(Response):
 
 def _checked(form: FormData) -> AudioRequest:
     for name, value in form.multi_items():
+        if (name, value) == ("timestamp_granularities[]", "word"):
+            raise ApiError(400, "There are no word timestamps. Ask only for 'segment'.", "timestamp_granularities")
         if value != form[name]:
             raise ApiError(400, f"{name:.80} is given more than once, with different values.", name[:80])
     fields = {name: value for name, value in form.items() if value != ""}

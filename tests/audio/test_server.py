@@ -112,7 +112,7 @@ def test_bad_uploads(server):
         (form(langage="fr"), {}, 400, "Did you mean 'language'"),
         (form(language="xx"), {}, 400, "Unknown language"),
         (form(temperature="nan"), {}, 400, "temperature"),
-        (form(**{"timestamp_granularities[]": "word"}), {}, 400, "'segment'"),
+        (form(**{"timestamp_granularities[]": "word"}), {}, 400, "no word timestamps"),
         (form(stream="true", response_format="srt"), {}, 400, "only text"),
         (form(model="other"), {}, 404, "no model"),
         (b"{}", {"Content-Type": "application/json"}, 415, "multipart"),

@@ -98,6 +98,28 @@ def test_what_is_lost_in_a_file_does_not_shift_the_rest():
         assert len(samples_of(damaged(container, codec, 30011))) / RATE == pytest.approx(20, abs=0.11)
 
 
+def test_a_broadcast_with_an_empty_stretch_is_read_to_its_end():
+    data = encoded(hiss(4), "mpegts", "aac")
+    half = len(data) // 376 * 188
+    for audio in (data + bytes(200_000), data[:half] + bytes(188 * 1000) + data[half:]):
+        assert len(samples_of(audio)) == len(samples_of(data))
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+def test_times_count_from_the_start_of_the_picture(container):
+    av = pytest.importorskip("av")
+    with av.open(data := io.BytesIO(), "w", format=container) as file:
+        picture, sound = file.add_stream("mpeg4", rate=5), file.add_stream("aac", rate=RATE, layout="mono")
+        for index in range(15):
+            frame = av.VideoFrame(32, 32, "yuv420p")
+            frame.pts = 5 + index
+            file.mux(picture.encode(frame))
+        frame = av.AudioFrame.from_ndarray(tone()[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = RATE, 3 * RATE
+        file.mux([*sound.encode(frame), *sound.encode(None), *picture.encode(None)])
+    assert (samples_of(data.getvalue()) > 0.2).argmax() / RATE == pytest.approx(2, abs=0.1)
+
+
 def test_what_is_not_audio_is_refused(tmp_path):
     for audio, message in [
         (b"", "not audio"),
@@ -126,6 +148,14 @@ def test_the_duration_is_bounded_whatever_the_header_says():
     for audio in (encoded(tone(seconds=3)), encoded(tone(seconds=3), "adts", "aac"), (tone(seconds=3), RATE)):
         with pytest.raises(AudioError, match="limit of 2 s"):
             list(blocks_of(audio, None, RATE, 2))
+
+
+def test_a_duration_that_is_only_a_guess_refuses_nothing():
+    av = pytest.importorskip("av")
+    data = encoded(np.zeros(6 * RATE), "adts", "aac") + encoded(hiss(4), "adts", "aac")
+    with av.open(io.BytesIO(data)) as file:
+        assert file.duration / av.time_base > 20
+    assert sum(map(len, blocks_of(data, None, RATE, 12))) / RATE == pytest.approx(10, abs=0.3)
 
 
 def test_a_playlist_opens_no_other_file_or_address(tmp_path, monkeypatch):
@@ -165,6 +195,19 @@ def test_long_audio_is_cut_in_pauses_and_only_there_counts_as_clean():
         assert np.array_equal(np.concatenate([piece.samples for piece in pieces]), samples)
         assert [piece.offset / RATE for piece in pieces] == pytest.approx([0, 20.4, 45.15, 75.15], abs=0.1)
         assert [piece.ends_clean for piece in pieces] == [True, True, False, True]
+
+
+def test_a_distant_voice_is_not_taken_for_a_pause():
+    samples = bursts(40)
+    samples[18 * RATE :] *= 0.03
+    samples[24 * RATE : 25 * RATE] *= 0.01
+    _, second = cut([samples], 30 * RATE, RATE)
+    assert 24 < second.offset / RATE < 25
+
+
+def test_speech_of_an_even_volume_is_spared_the_transform(monkeypatch):
+    monkeypatch.delattr(np.fft, "rfft")
+    assert sound_of(tone(seconds=30, hertz=150) + bursts(30), RATE, True)
 
 
 def test_hiss_and_hum_are_steady_unless_something_speaks_under_them():

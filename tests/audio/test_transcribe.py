@@ -165,6 +165,29 @@ def test_cancelling_dropping_and_waiting(dictated):
     assert len(dictated.requests) < 100
 
 
+def test_pipes_that_stall_hold_up_neither_other_recordings_nor_the_exit(dictated):
+    dictated.say([0, " ok", 4])
+    readers, closed = [], threading.Event()
+
+    class Pipe:
+        def read(self, size):
+            readers.append(threading.current_thread())
+            closed.wait(PATIENCE_S)
+            return b""
+
+    handles = [dictated.llm.transcribe_async(Pipe()) for _ in range(33)]  # more than a pool ever has threads
+    try:
+        eventually(lambda: len(readers) == len(handles))
+        assert all(thread.daemon for thread in readers)
+        assert dictated.llm.transcribe(CLIP, "auto").text == "ok"
+        handles[0].abort()
+        assert handles[0].result(PATIENCE_S).finish_reason == "cancelled"
+    finally:
+        closed.set()
+    with pytest.raises(AudioError, match="cannot come from a pipe"):
+        handles[1].result(PATIENCE_S)
+
+
 def test_long_audio_runs_side_by_side_in_order_and_is_read_only_so_far_ahead(dictated):
     dictated.say([0, " slow and long", 4], [0, " ok", 4])
     dictated.going.clear()
@@ -221,11 +244,11 @@ def test_a_model_that_knows_only_english(dictated, tmp_path):
 
 
 def test_subtitles_keep_their_text_as_text():
-    segments = [Segment(0, 1.9996, " a\n\n--> <b> & c", [], 0, 0, 0), Segment(3599.5, 3661.25, " d", [], 0, 0, 0)]
+    segments = [Segment(0, 1.9996, " a\n\n---> <b> & c", [], 0, 0, 0), Segment(3599.5, 3661.25, " d", [], 0, 0, 0)]
     result = Transcript(segments=segments)
     srt = "1\n00:00:00,000 --> 00:00:02,000\na -> <b> & c\n\n2\n00:59:59,500 --> 01:01:01,250\nd\n\n"
     assert result.format("srt") == srt
-    assert result.format("vtt").startswith("WEBVTT\n\n00:00:00.000 --> 00:00:02.000\na --&gt; &lt;b&gt; &amp; c\n\n")
+    assert result.format("vtt").startswith("WEBVTT\n\n00:00:00.000 --> 00:00:02.000\na ---&gt; &lt;b&gt; &amp; c\n\n")
 
 
 def test_the_command_does_every_file_that_it_can(dictated, tmp_path, monkeypatch, capsys):
