@@ -10,7 +10,7 @@ from typing import Any
 import av
 import numpy as np
 
-from autodeploy.audio.sources import BLOCK_S, RATES_HZ, mono, too_long
+from autodeploy.audio.sources import BLOCK_S, RATES_HZ, Blocks, mono, too_long
 from autodeploy.errors import AudioError
 
 # Containers that hold their own audio. Playlists and scripts, such as hls, dash and concat, name other files.
@@ -26,7 +26,7 @@ _MAX_EMPTY_STRETCHES = 2**16  # of 64 KiB each
 _LEAST_GAP_S, _MAX_GAP_S = 0.05, 600.0
 
 
-def decode(source: Any, rate: int, max_duration_s: float | None) -> Iterator[np.ndarray]:
+def decode(source: Any, rate: int, max_duration_s: float | None) -> Blocks:
     """Of a path or a binary file. A path is never taken for a URL."""
     try:
         with ExitStack() as stack:
@@ -55,7 +55,7 @@ def decode(source: Any, rate: int, max_duration_s: float | None) -> Iterator[np.
         raise AudioError(f"The file cannot be read: {str(error).rstrip('.'):.300}.") from None
 
 
-def resample(blocks: Iterable[np.ndarray], given_rate: int, rate: int) -> Iterator[np.ndarray]:
+def resample(blocks: Iterable[np.ndarray], given_rate: int, rate: int) -> Blocks:
     def frame_of(block: np.ndarray) -> av.AudioFrame:
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block)[None], format="flt", layout="mono")
         frame.sample_rate = given_rate

@@ -2,18 +2,17 @@
 
 import asyncio
 import dataclasses
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from autodeploy.audio.features import Batcher
 from autodeploy.audio.listening import Heard, Language, Listener, Place
-from autodeploy.audio.pauses import Piece, cut, nearest_gap, sound_of
+from autodeploy.audio.pauses import Piece, nearest_gap, sound_of
+from autodeploy.audio.supply import Supply
 from autodeploy.audio.transcript import Segment, Transcript
 from autodeploy.frontend.speech import Spectrum
 from autodeploy.runtime.sources import EncoderInput
@@ -40,23 +39,6 @@ class _Part:
     done: bool = False
 
 
-class _Daemons(Executor):
-    """A read that never returns would take a pool's thread from other recordings, and keep Python from exiting."""
-
-    def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*arguments, **named))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="autodeploy-pipe", daemon=True).start()
-        return future
-
-
 class Recording:
     """A piece that ends at a pause stands alone. Any other leaves its last words to the next, which waits for them."""
 
@@ -80,16 +62,15 @@ class Recording:
         self._text, self._num_done = "", 0
         self._shown = Transcript(language=language)
 
-    async def transcribe(self, blocks: Iterator[np.ndarray], places: asyncio.Semaphore, may_stall: bool) -> None:
+    async def transcribe(self, supply: Supply, places: asyncio.Semaphore) -> None:
         """`places` bounds the pieces of all recordings together."""
-        loop, threads = asyncio.get_running_loop(), _Daemons() if may_stall else None
-        pieces, before = cut(blocks, self._window, self._rate), None
+        before = None
         async with asyncio.TaskGroup() as group:
             while True:
                 await self._lookahead.acquire()
                 await places.acquire()
                 try:
-                    piece, first = await loop.run_in_executor(threads, next, pieces), None
+                    piece, first = await supply.next(), None
                     if self._language is None and (self._detect_first or not piece.is_last):
                         first = await self._input(piece.samples)
                         self._language = await self._listener.detect(first.features) if first else None

@@ -3,7 +3,8 @@
 import io
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from autodeploy.errors import AudioError, OptionError
 from autodeploy.extras import require_extra
 from autodeploy.validation import integer
+
+Blocks = Generator[np.ndarray, None, None]
 
 RATES_HZ = (1000, 768_000)
 BLOCK_S = 10
@@ -37,7 +40,7 @@ def may_stall(audio: Any) -> bool:
         return False
 
 
-def blocks_of(audio: Any, given_rate: Any, rate: int, max_duration_s: float | None) -> Iterator[np.ndarray]:
+def blocks_of(audio: Any, given_rate: Any, rate: int, max_duration_s: float | None) -> Blocks:
     """A wrong kind of argument is an error at once. What is wrong with the audio itself is found by iterating."""
     if isinstance(audio, Mapping) and {"array", "sampling_rate"} <= audio.keys():
         audio, given_rate = audio["array"], audio["sampling_rate"]
@@ -58,7 +61,7 @@ def blocks_of(audio: Any, given_rate: Any, rate: int, max_duration_s: float | No
     if isinstance(given_rate, float) and given_rate.is_integer():
         given_rate = int(given_rate)
     size = 3 * BLOCK_S * integer("sample_rate", given_rate, *RATES_HZ)
-    blocks: Iterator[np.ndarray] = (mono(channels[:, at : at + size]) for at in range(0, channels.shape[1], size))
+    blocks: Blocks = (mono(channels[:, at : at + size]) for at in range(0, channels.shape[1], size))
     if given_rate != rate:
         require_extra("audio", f"Audio that is not at {rate} Hz", "av")
         from autodeploy.audio.decoding import resample
@@ -102,9 +105,10 @@ def _channels(audio: Any) -> np.ndarray:
     return array.T if array.shape[0] > array.shape[1] else array
 
 
-def _bounded(blocks: Iterator[np.ndarray], rate: int, max_duration_s: float | None) -> Iterator[np.ndarray]:
+def _bounded(blocks: Blocks, rate: int, max_duration_s: float | None) -> Blocks:
     count = 0
-    for block in blocks:
-        if (count := count + len(block)) > rate * (max_duration_s or np.inf):
-            raise too_long(max_duration_s or 0)
-        yield block
+    with closing(blocks):
+        for block in blocks:
+            if (count := count + len(block)) > rate * (max_duration_s or np.inf):
+                raise too_long(max_duration_s or 0)
+            yield block

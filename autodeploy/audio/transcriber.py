@@ -15,6 +15,7 @@ from autodeploy.audio.listening import Listener
 from autodeploy.audio.options import TranscribeOptions
 from autodeploy.audio.recording import Recording
 from autodeploy.audio.sources import blocks_of, is_single, may_stall
+from autodeploy.audio.supply import Supply
 from autodeploy.audio.transcript import Transcript
 from autodeploy.errors import AudioError, AutoDeployError, EngineError, OptionError, first_line
 from autodeploy.frontend.info import ModelSource
@@ -84,10 +85,13 @@ class Transcriber:
         )
         # Otherwise a clip's one request finds the language too. A prompt would sway that, and a temperature sample it.
         detect_first = listener.has_prompt or options.temperature > 0
-        rates = (options.sample_rate, speech.spectrum.sample_rate)
-        sources = [(blocks_of(audio, *rates, options.max_duration_s), may_stall(audio)) for audio in recordings]
+        rate, window = speech.spectrum.sample_rate, speech.spectrum.window
+        supplies = [
+            Supply(blocks_of(audio, options.sample_rate, rate, options.max_duration_s), may_stall(audio), window, rate)
+            for audio in recordings
+        ]
 
-        async def work(blocks: Any, stalls: bool, progress: Progress, shift: _Shift) -> None:
+        async def work(supply: Supply, progress: Progress, shift: _Shift) -> None:
             async with shift.recordings:
                 async with shift.turnstile:  # or the encoder would idle until every recording had been opened
                     await asyncio.sleep(0)
@@ -96,12 +100,16 @@ class Transcriber:
                 recording = Recording(
                     speech.spectrum, features, listener, language, detect_first, streaming, progress.publish
                 )
-                await recording.transcribe(blocks, shift.pieces, stalls)
+                try:
+                    await recording.transcribe(supply, shift.pieces)
+                except BaseException:
+                    supply.abandon()
+                    raise
 
         handles = []
-        for source in sources:
+        for supply in supplies:
             progress = Progress(language)
-            cancel = self._start(functools.partial(work, *source, progress), progress)
+            cancel = self._start(functools.partial(work, supply, progress), progress)
             handles.append(TranscriptionHandle(progress, streaming, cancel))
         return handles
 

@@ -11,6 +11,7 @@ import threading
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 
 from autodeploy import AudioError, EngineError, OptionError, Segment, Transcript, UnsupportedModelError
@@ -163,6 +164,24 @@ def test_cancelling_dropping_and_waiting(dictated):
     assert asyncio.run(half_read()).text == "ok"
     eventually(lambda: not any(thread.name == "autodeploy-audio" for thread in threading.enumerate()))
     assert len(dictated.requests) < 100
+
+
+def test_an_abandoned_file_is_closed_without_the_collector(dictated, tmp_path):
+    dictated.say([0, " ok", 4])
+    (path := tmp_path / "long.wav").write_bytes(encoded(np.tile(bursts(6), 20)))
+    dictated.going.clear()
+
+    def is_open():
+        return any(file.path == str(path) for file in psutil.Process().open_files())
+
+    gc.disable()
+    try:
+        handle = dictated.llm.transcribe_async(path)
+        eventually(is_open)
+        handle.abort()
+        eventually(lambda: not is_open())
+    finally:
+        gc.enable()
 
 
 def test_pipes_that_stall_hold_up_neither_other_recordings_nor_the_exit(dictated):
