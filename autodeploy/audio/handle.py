@@ -20,7 +20,8 @@ class Progress:
     """What a transcription and its readers share. Only the transcription writes."""
 
     def __init__(self, language: str | None) -> None:
-        self.latest, self.changed, self.ended = Transcript(language=language), _signal(), _signal()
+        self.first = self.latest = Transcript(language=language)
+        self.changed, self.ended = _signal(), _signal()
         self.error: BaseException | None = None
 
     def publish(self, transcript: Transcript) -> None:
@@ -39,7 +40,7 @@ class TranscriptionHandle:
 
     def __init__(self, progress: Progress, streaming: bool, cancel: Callable[[], None]) -> None:
         self._progress, self._streaming, self._cancel = progress, streaming, cancel
-        self._taken = progress.latest
+        self._taken = progress.first  # the work has started, and may have ended
         self._lock = threading.Lock()
 
     def __del__(self) -> None:

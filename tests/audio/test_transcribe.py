@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from autodeploy import AudioError, EngineError, OptionError, Segment, Transcript, UnsupportedModelError
+from autodeploy.audio.handle import Progress, TranscriptionHandle
 from autodeploy.audio.reading import Reader
 from autodeploy.audio.recording import LOOKAHEAD
 from autodeploy.cli import main
@@ -164,6 +165,16 @@ def test_cancelling_dropping_and_waiting(dictated):
     assert asyncio.run(half_read()).text == "ok"
     eventually(lambda: not any(thread.name == "autodeploy-audio" for thread in threading.enumerate()))
     assert len(dictated.requests) < 100
+
+
+def test_work_that_ends_before_its_handle_exists_is_still_delivered():
+    done, failed = Progress(None), Progress(None)
+    done.publish(Transcript("all"))
+    done.end("stop")
+    failed.end("stop", AudioError("not audio"))
+    assert [one.text_diff for one in TranscriptionHandle(done, True, lambda: None)] == ["all"]
+    with pytest.raises(AudioError):
+        list(TranscriptionHandle(failed, False, lambda: None))
 
 
 def test_an_abandoned_file_is_closed_without_the_collector(dictated, tmp_path):
