@@ -18,7 +18,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    real = type(value) in (float, int) or (isinstance(value, numbers.Real) and not isinstance(value, bool))
     if not real or not low <= value <= high or not math.isfinite(value) or (above_low and value == low):
         bounds = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
         raise OptionError(f"{name} must be a number {bounds}, not {value!r:.60}.")

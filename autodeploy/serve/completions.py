@@ -59,6 +59,8 @@ def _generate(
             handle = service.llm.generate_async(prompt, params, bool(body.stream))
         except OptionError as error:
             raise OptionError(f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        if not number and len(prompts) > 1:  # translates a schema once, rather than for each prompt
+            params = params.checked(service.llm.vocab_size)
         echo = _echo(service, body, handle)
         indices = range(number * body.n, (number + 1) * body.n)
         yield Generation(handle, [TextChoice(index, body, spellings, handle, echo) for index in indices])

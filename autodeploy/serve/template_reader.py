@@ -22,14 +22,14 @@ class TemplateReader(Reader):
     def __init__(self, tokenizer: Any, template: dict[str, Any], prompt: str, tools: list[dict[str, Any]]) -> None:
         super().__init__()
         self._tokenizer, self._tools, self._has_markup = tokenizer, tools, True
-        fields, self._text = template["fields"], prompt
+        fields, self._texts = template["fields"], [prompt]
         self._has_close = bool(fields.get(_CALLS, {}).keys() & {"close", "close_pattern"})
         self._call_template = template | {"fields": {_CALLS: fields.get(_CALLS)}}
         regions = {name: _call_region(field) if name == _CALLS else _region(field) for name, field in fields.items()}
         self._parser = tokenizer.get_response_parser(template | {"fields": regions}, prefix=prompt)
 
     def read(self, text: str, finish_reason: str | None, eos: str = "") -> list[Piece]:
-        self._text += text + eos
+        self._texts.append(text + eos)
         self._handle(self._parser.feed(text), may_be_open=False)
         if finish_reason is not None:  # a closing delimiter may include the EOS token
             events = self._parser.feed(eos) + self._parser.finalize()[1]
@@ -44,7 +44,7 @@ class TemplateReader(Reader):
                 self._write(_KINDS.get(field, "content"), text.removesuffix(eos))
                 continue
             for region in ("".join(event["value"]) for event in group if "value" in event):
-                text, cut_off = region.removesuffix(eos), may_be_open and self._text.endswith(region)
+                text, cut_off = region.removesuffix(eos), may_be_open and "".join(self._texts).endswith(region)
                 if not cut_off and (pieces := self._calls(text)):
                     self._pieces += pieces
                 else:

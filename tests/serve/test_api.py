@@ -319,3 +319,11 @@ def test_a_real_model_answers_in_a_schema_and_calls_a_tool():
         question = [{"role": "user", "content": "Will it rain in Paris?"}]
         (call,) = server.chat(question, tools=TOOLS[:1], tool_choice="required").choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("rain", "Paris")
+
+
+def test_a_schema_is_not_translated_again_for_each_prompt(server, monkeypatch):
+    vetted = []
+    monkeypatch.setattr("autodeploy.runtime.guided._vet", vetted.append)
+    wanted = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": 7}}}
+    reply = server.complete(["the cat"] * 12, extra_body={"response_format": wanted})
+    assert [choice.text for choice in reply.choices] == ["7"] * 12 and len(vetted) <= 2
