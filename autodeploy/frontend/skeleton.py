@@ -156,9 +156,13 @@ def _from_config(source: ModelSource, checkpoint: Checkpoint) -> Any:
     kept_wide = model._get_dtype_plan(dtype)
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            wide = (own for glob, own in kept_wide.items() if re.search(glob.replace("*", ".*"), f"{path}.{name}"))
-            setattr(module, name, _stand_in(parameter.shape, next(wide, parameter.dtype)))
+            setattr(module, name, _stand_in(parameter.shape, _planned(kept_wide, f"{path}.{name}", parameter.dtype)))
     return model.eval()
+
+
+def _planned(kept_wide: dict[str, torch.dtype], name: str, otherwise: torch.dtype) -> torch.dtype:
+    """`from_pretrained` keeps some parameters in float32, such as those whose results would overflow float16."""
+    return next((own for glob, own in kept_wide.items() if re.search(glob.replace("*", ".*"), name)), otherwise)
 
 
 def _require_plain(model: Any) -> None:
@@ -189,8 +193,10 @@ def _hollow_copy(source: ModelSource) -> Any:
     own, dtype = model.dtype, source.dtype or model.dtype
     if dtype not in _DTYPES:
         raise OptionError(f"The model is in {own}. Set dtype to bfloat16, float16 or float32.")
+    kept_wide = {} if dtype == own else model._get_dtype_plan(dtype)
     replacements: dict[int, Any] = {
-        id(p): _stand_in(p.shape, dtype if p.dtype == own else p.dtype) for p in model.parameters()
+        id(p): _stand_in(p.shape, _planned(kept_wide, name, dtype) if p.dtype == own else p.dtype)
+        for name, p in model.named_parameters()
     }
     for buffer in model.buffers():
         converted = buffer.dtype == own and own != torch.float32  # float32 buffers, such as frequencies, stay exact
