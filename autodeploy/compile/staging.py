@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from autodeploy import custom_ops as ops
 from autodeploy.compile.model import CompiledModel, Spec
-from autodeploy.custom_ops.cross import store_keys
+from autodeploy.custom_ops.cross import EncoderInfo, store_keys
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.frontend.export import Exported
 from autodeploy.transforms.encoders import counts_of, encoder_inputs
@@ -41,6 +41,8 @@ from autodeploy.weights.recipes import Constant, Recipe, derive
 def stage(exported: Exported) -> CompiledModel:
     gm = exported.gm
     tokens = shape(placeholders(gm.graph)[0])[1]
+    if exported.encoder:
+        _require_a_key_per_position(gm, exported.encoder)
     _localise_sizes(gm)
     encoder = [node for node in ancestors(calls(gm, store_keys)) if node.op == "call_function" and not is_static(node)]
     body, handed, head = _split(gm, tokens, set(encoder))
@@ -59,6 +61,17 @@ def stage(exported: Exported) -> CompiledModel:
         info=exported.info,
         max_seq_len=exported.max_seq_len,
     )
+
+
+def _require_a_key_per_position(gm: GraphModule, encoder: EncoderInfo) -> None:
+    """The runtime gives an input that many slots. With fewer keys, the rest would hold another request's."""
+    count, each = counts_of(encoder_inputs(gm)[0]).pop(), encoder.length if encoder.features else 1
+    for node in calls(gm, store_keys):
+        if (found := shape(source(node))[1] / count) != each:
+            raise UnsupportedModelError(
+                f"Cannot compile this model: {module_of(node)} attends to {found} keys for each "
+                f"{'input' if encoder.features else 'token'} of the encoder, where its config implies {each}."
+            )
 
 
 def _localise_sizes(gm: GraphModule) -> None:
