@@ -68,6 +68,9 @@ class LLM:
         self.vocab_size = compiled.info.vocab_size
         self.startup_seconds = phases.seconds
         """By phase."""
+        if self.encoder and self.encoder.unapplied:
+            names = ", ".join(self.encoder.unapplied)
+            phases.say(f"  Not applied from the generation config, so outputs may differ from transformers': {names}.")
         dtype = str(compiled.info.dtype).removeprefix("torch.")
         phases.say(
             f"Ready in {time.perf_counter() - started:.1f} s: {dtype}, {chosen.attn_backend}, {chosen.compile_backend}"

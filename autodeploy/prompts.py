@@ -90,9 +90,10 @@ class Intake:
         room = self._max_seq_len - len(ids)
         if room < 1 or (self._lowered and (params.max_tokens or 0) > room):
             holder = "the cache" if self._lowered else "max_seq_len"
+            whose, cut = ("decoder's ", "") if source else ("", "truncate_prompt_tokens or ")
             raise OptionError(
-                f"The prompt has {len(ids)} tokens and max_tokens is {params.max_tokens}, but {holder} allows "
-                f"{self._max_seq_len} in all. Shorten the prompt, or set truncate_prompt_tokens or a lower max_tokens."
+                f"The {whose}prompt has {len(ids)} tokens and max_tokens is {params.max_tokens}, but {holder} allows "
+                f"{self._max_seq_len} in all. Shorten the prompt, or set {cut}a lower max_tokens."
             )
         decoder = self._tokenizer.backend_tokenizer if params.detokenize and self._tokenizer is not None else None
         max_length = len(ids) + min(params.max_tokens or room, room)

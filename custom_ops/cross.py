@@ -16,6 +16,7 @@ CROSS = -1
 SPAN_TOKENS = 64
 MAX_FEATURES = 16
 """In one batch. Each is large enough that more would be no faster."""
+_MAX_SCORES = 2**22  # that exist at one time
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class EncoderInfo:
     """0 for features."""
     start_ids: tuple[int, ...]
     """What the decoder's prompt begins with."""
+    unapplied: tuple[str, ...] = ()
+    """The settings of the generation config that change what transformers writes for a text, and not what we do."""
 
     @property
     def largest_size(self) -> int:
@@ -73,12 +76,15 @@ def _attend_within(
         grouped = q.shape[1] != k.shape[1]
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=grouped)
     else:
-        positions, bias = torch.arange(q.shape[2], device=q.device), None
-        offsets = positions[:, None] - positions
-        if table is not None:
-            reach = table.shape[1] // 2
-            bias = widen(table)[:, offsets.clamp(-reach, reach) + reach]
-        out = attend(q, k, v, scale, softcap, None, None if window is None else offsets.abs() < window, bias)
+        positions, parts = torch.arange(q.shape[2], device=q.device), []
+        for queries in positions.split(max(1, _MAX_SCORES // q.shape[:3].numel())):
+            offsets, bias = queries[:, None] - positions, None
+            if table is not None:
+                reach = table.shape[1] // 2
+                bias = widen(table)[:, offsets.clamp(-reach, reach) + reach]
+            visible = None if window is None else offsets.abs() < window
+            parts.append(attend(q[:, :, queries], k, v, scale, softcap, None, visible, bias))
+        out = torch.cat(parts, 2)
     return out.transpose(1, 2).contiguous()
 
 

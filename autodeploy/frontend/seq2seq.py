@@ -15,6 +15,16 @@ from autodeploy.weights.checkpoint import read_json
 
 _MAX_TEXT_TOKENS = 65_536
 _EXAMPLE_TOKENS, _EXAMPLE_BATCH = 11, 3
+_UNAPPLIED = {
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+}
+"""Each with the value at which it does nothing."""
 
 
 def describe_encoder(model: Any, source: ModelSource) -> EncoderInfo:
@@ -24,12 +34,13 @@ def describe_encoder(model: Any, source: ModelSource) -> EncoderInfo:
     except NotImplementedError:
         raise UnsupportedModelError("Cannot compile this model: its decoder has no single table of tokens.") from None
     encoder = model.get_encoder()
-    config = getattr(encoder, "config", model.config)
+    config, settings = getattr(encoder, "config", model.config), _generation_settings(model, source)
     if model.main_input_name == "input_ids":
         stated = (getattr(config, f"max_{name}position_embeddings", None) for name in ("encoder_", ""))
         length = min(next((x for x in stated if isinstance(x, int) and x > 0), _MAX_TEXT_TOKENS), _MAX_TEXT_TOKENS)
         table = next(module for module in encoder.modules() if isinstance(module, nn.Embedding))
-        return EncoderInfo(None, torch.int64, length, table.num_embeddings, _start_ids(model, source))
+        unapplied = tuple(name for name, idle in _UNAPPLIED.items() if settings.get(name) not in (None, idle))
+        return EncoderInfo(None, torch.int64, length, table.num_embeddings, start_ids(settings), unapplied)
     if not all(hasattr(config, name) for name in ("num_mel_bins", "max_source_positions")):
         raise UnsupportedModelError(
             f"Cannot compile this model: its encoder takes `{model.main_input_name}` of any length. "
@@ -37,18 +48,21 @@ def describe_encoder(model: Any, source: ModelSource) -> EncoderInfo:
         )
     strides = math.prod(module.stride[0] for module in encoder.modules() if isinstance(module, nn.Conv1d))
     length = config.max_source_positions
-    return EncoderInfo((config.num_mel_bins, length * strides), model.dtype, length, 0, _start_ids(model, source))
+    return EncoderInfo((config.num_mel_bins, length * strides), model.dtype, length, 0, start_ids(settings))
 
 
-def _start_ids(model: Any, source: ModelSource) -> tuple[int, ...]:
-    """The decoder's start, and the token that is forced after it, from where `from_pretrained` would read them."""
+def _generation_settings(model: Any, source: ModelSource) -> dict[str, Any]:
+    """From where `from_pretrained` would read them."""
     stated = model.generation_config.to_dict()
-    if source.folder is not None and (file := source.folder / "generation_config.json").is_file():
-        stated = {"decoder_start_token_id": stated.get("decoder_start_token_id")} | read_json(file)
-    elif source.folder is not None:
-        stated = {"forced_bos_token_id": read_json(source.folder / "config.json").get("forced_bos_token_id")} | {
-            name: value for name, value in stated.items() if value is not None
-        }
+    if source.folder is None:
+        return stated
+    if (file := source.folder / "generation_config.json").is_file():
+        return {"decoder_start_token_id": stated.get("decoder_start_token_id")} | read_json(file)
+    return read_json(source.folder / "config.json") | {k: value for k, value in stated.items() if value is not None}
+
+
+def start_ids(stated: dict[str, Any]) -> tuple[int, ...]:
+    """The decoder's start, and the token that is forced after it."""
     start = stated.get("decoder_start_token_id")
     ids = (stated.get("bos_token_id") if start is None else start, stated.get("forced_bos_token_id"))
     if not isinstance(ids[0], int) or not isinstance(ids[1], int | None):

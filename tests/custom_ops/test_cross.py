@@ -77,3 +77,10 @@ def test_layer_norm(dtype, shape, learned):
 def test_a_running_count_starts_again_with_each_input():
     flags, positions = torch.tensor([[1, 0, 1, 1, 0, 1, 1]]), torch.tensor([[0, 1, 2, 0, 0, 1, 2]])
     assert running_count(flags, positions).tolist() == [[1, 1, 2, 1, 0, 1, 2]]
+
+
+def test_the_reference_takes_a_long_input_in_parts(monkeypatch):
+    operands = (*(randn(1, 50, 2, 8) for _ in range(3)), 0.3, 20, None, randn(2, 11))
+    whole = ops.encoder_attention(*operands)
+    monkeypatch.setattr("autodeploy.custom_ops.cross._MAX_SCORES", 700)
+    torch.testing.assert_close(ops.encoder_attention(*operands), whole)
