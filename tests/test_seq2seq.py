@@ -1,5 +1,6 @@
 """Encoder-decoder models, against transformers. They run on the default device."""
 
+import asyncio
 import copy
 
 import numpy as np
@@ -10,8 +11,13 @@ import transformers
 
 import autodeploy
 from autodeploy import EngineError, ModelLoadError, OptionError, SamplingParams, UnsupportedModelError
+from autodeploy.bench.backends import closing, load_backend
+from autodeploy.bench.load import Driver, Load
+from autodeploy.bench.protocol import Request, Setup
 from autodeploy.check import check
 from autodeploy.explain import explain
+from autodeploy.frontend.info import ModelSource
+from autodeploy.frontend.skeleton import build_skeleton
 from autodeploy.runtime.sources import EncoderInput
 from support.engines import Gate, edit_json, eventually, exactly, random_prompts, small_model, start, token_ids
 from support.seq2seq import assert_follows_encoder, assert_scores, logits_after, random_inputs, tiny_seq2seq
@@ -49,7 +55,7 @@ def whisper(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bart(tmp_path_factory):
-    model, folder = saved(tmp_path_factory, "bart", forced_bos_token_id=7, forced_eos_token_id=None)
+    model, folder = saved(tmp_path_factory, "bart", forced_bos_token_id=7, forced_eos_token_id=None, num_beams=4)
     with start(folder, **PADDED) as llm:
         yield model, llm, folder
 
@@ -108,8 +114,8 @@ def test_torch_compile_compiles_once_for_all_sizes(whisper):
 def test_the_decoder_starts_as_the_generation_config_says(bart):
     (model, llm, _), (prompt,) = bart, random_prompts(9)
     result = llm.generate(prompt, SamplingParams(max_tokens=5))
-    expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0].tolist()
-    assert result.prompt_token_ids == [2, 7]
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False, num_beams=1)[0].tolist()
+    assert result.prompt_token_ids == [2, 7] and llm.encoder.unapplied == ("num_beams",)
     assert result.prompt_token_ids + result.outputs[0].token_ids == expected
 
 
@@ -180,7 +186,7 @@ def test_bad_prompts(whisper, bart):
         (whisper[1], {"encoder_input": features.long()}, "floating-point"),
         (whisper[1], {"encoder_input": features, "prompt_token_ids": []}, "is empty"),
         (whisper[1], {"encoder_input": features, "prompt_token_ids": [256]}, "token id 256"),
-        (whisper[1], {"encoder_input": features, "prompt_token_ids": [5] * 200}, "max_seq_len allows 200"),
+        (whisper[1], {"encoder_input": features, "prompt_token_ids": [5] * 200}, "decoder's .*max_seq_len allows 200"),
         (bart[1], [5] * 33, "encoder takes at most 32.*raise max_num_tokens"),
         (bart[1], [], "is empty"),
         (bart[1], {"encoder_input": [256]}, "token id 256"),
@@ -213,6 +219,21 @@ def test_float16_overflows_are_clamped(model_type):
     assert logits_after(model, prompt, [0]).isfinite().all()
     with start(model, dtype="float16") as llm:
         assert_scores(model, prompt, llm.generate(prompt, exactly(3, logprobs=2)), tolerance=0.03)
+
+
+def test_a_loaded_model_keeps_in_float32_what_would_overflow_float16():
+    skeleton = build_skeleton(ModelSource(tiny_seq2seq("t5", depth=1), torch.float16), {})
+    layer = skeleton.encoder.block[0].layer[1].DenseReluDense
+    assert (layer.wi.weight.dtype, layer.wo.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_the_benchmark_runs_the_encoder_in_transformers_too(bart):
+    (_, llm, folder), prompts = bart, random_prompts(3, 11)
+    with closing(load_backend("transformers")(Setup("bart", str(folder), {"device": "cpu"}, 64, False))) as backend:
+        for _ in range(2):
+            run = Driver(backend, 60, keep_outputs=True).run([Request(x, 4) for x in prompts], Load())
+            records = asyncio.run(run).records
+            assert [record.token_ids for record in records] == token_ids(llm.generate(prompts, exactly(4)))
 
 
 @pytest.mark.slow
@@ -249,6 +270,14 @@ def test_an_encoder_that_cannot_be_packed_is_refused(bart, hook, dtype, reason):
     model.get_encoder().layers[0].fc2.register_forward_hook(hook)
     with pytest.raises(UnsupportedModelError, match=reason):
         start(model, dtype=dtype)
+
+
+@pytest.mark.slow
+def test_an_encoder_whose_result_is_shorter_than_stated_is_refused(whisper):
+    model = copy.deepcopy(whisper[0])
+    model.get_encoder().layer_norm.register_forward_hook(lambda module, inputs, output: output[:, :20])
+    with pytest.raises(UnsupportedModelError, match=r"encoder_attn attends to 20 keys for each input .* implies 37"):
+        start(model)
 
 
 @pytest.mark.slow

@@ -11,22 +11,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, StoppingCriteriaList
 
 from autodeploy.bench.protocol import Request, Setup
+from autodeploy.frontend.seq2seq import start_ids
 
 # Not cuDNN, which torch prefers on Hopper: it builds a plan for each new length, so on every step.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_START = ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
 _GATHER_S = 0.001  # for the requests that follow a finished batch to join the next
 
 
 def generate_padded(model: Any, requests: Sequence[Request], **hooks: Any) -> list[list[int]]:
     """The batch runs until its longest output is complete. `hooks` go to `generate`."""
-    width = max(len(request.input_ids) for request in requests)
+    width, encodes = max(len(request.input_ids) for request in requests), model.config.is_encoder_decoder
     ids, mask = torch.zeros(2, len(requests), width, dtype=torch.long)
     for row, request in enumerate(requests):
-        ids[row, -len(request.input_ids) :] = torch.tensor(request.input_ids)
-        mask[row, -len(request.input_ids) :] = 1
+        own = slice(len(request.input_ids)) if encodes else slice(-len(request.input_ids), None)
+        ids[row, own], mask[row, own] = torch.tensor(request.input_ids), 1
     # Replaced rather than passed, because unset fields would be filled from the model's own: its EOS and penalties.
     longest = max(request.output_tokens for request in requests)
-    model.generation_config = GenerationConfig(max_new_tokens=longest, do_sample=False, pad_token_id=0)
+    start = {name: getattr(model.generation_config, name) for name in _START if encodes}
+    model.generation_config = GenerationConfig(max_new_tokens=longest, do_sample=False, pad_token_id=0, **start)
+    if encodes:  # given as the prompt, a forced token does not count as output
+        first = torch.tensor([start_ids(start)] * len(requests), device=model.device)
+        hooks["decoder_input_ids"], width = first, first.shape[1]
     with sdpa_kernel(_ATTENTION):
         rows = model.generate(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **hooks)[:, width:]
     return [row[: request.output_tokens] for row, request in zip(rows.tolist(), requests, strict=True)]

@@ -39,6 +39,8 @@ class TransformersBackend:
         tokenizer_s, model = time.perf_counter() - started, _load(setup, options, given.get("attn_implementation"))
         phases = {"Load the tokenizer": tokenizer_s, "Load the model": time.perf_counter() - started - tokenizer_s}
         batching = choice("batching", given.get("batching") or _fastest(model), ("continuous", "padded"))
+        if batching == "continuous" and model.config.is_encoder_decoder:
+            raise OptionError("transformers cannot batch an encoder-decoder model continuously. Drop batching.")
         if batching == "padded" and "memory_fraction" in given:
             raise OptionError("transformers' padded batches have no cache pool. Bound them with --max_num_tokens.")
         self._batches = (ContinuousBatches if batching == "continuous" else PaddedBatches)(model, setup, given)
@@ -76,7 +78,8 @@ def _load(setup: Setup, options: Options, attention: str | None) -> Any:
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(setup.path, **_hub_options(options), **options.model_kwargs)
     shared = {"dtype": options.dtype or config.dtype, "attn_implementation": attention}
-    kind = transformers.AutoModelForCausalLM
+    # As a causal LM, a model with an encoder would be its decoder alone.
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if not setup.random_weights:
         return kind.from_pretrained(
             setup.path, config=config, device_map=options.device, **shared, **_hub_options(options)
@@ -88,4 +91,5 @@ def _load(setup: Setup, options: Options, attention: str | None) -> Any:
 def _fastest(model: Any) -> str:
     """Without FlashAttention, continuous batching scores each query against the keys of every request."""
     flash = model.device.type == "cuda" and (is_flash_attn_3_available() or is_flash_attn_2_available())
-    return "continuous" if flash and model._supports_flash_attn and model.dtype != torch.float32 else "padded"
+    suits = model._supports_flash_attn and model.dtype != torch.float32 and not model.config.is_encoder_decoder
+    return "continuous" if flash and suits else "padded"
