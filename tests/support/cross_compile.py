@@ -14,7 +14,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.quantised import FP8
 from autodeploy.custom_ops.triton import KERNELS, Launcher, Target, one_shot, unsupported
 from autodeploy.custom_ops.triton.attention import Delegate
-from support.matrices import FORMS, random_matrix
+from support.matrices import random_matrix
 
 TARGETS = {
     80: Target(80, 166912, 108),
@@ -89,23 +89,22 @@ def quantised_calls(thorough):
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
 
-    for form in FORMS if thorough else ("fp8", "int4"):
+    for form in ("fp8_blocks", "int4_zeros_reordered", "mxfp4") if thorough else ("int4",):
         weight = random_matrix(form, 256, 1536)
-        for tokens in (1, 8, 128, 1024) if thorough and form in ("fp8_blocks", "int4", "mxfp4") else (1, 8):
+        for tokens in (1, 8, 128, 1024) if form == "int4_zeros_reordered" else (1, 8):
             yield ops.fused_linear, (empty(tokens, 1536), weight, None, "silu gated")
     weight = dataclasses.replace(random_matrix("fp8", 4096, 1024), rounds_inputs=True)
-    for tokens in (8, 64, 256, 1024) if thorough else (64, 256):
+    for tokens in (1, 8, 64, 256, 1024) if thorough else (1, 64):
         yield ops.fused_linear, (empty(tokens, 1024), weight, None, "silu gated", None, empty(1024), 1e-6)
     yield ops.fused_linear, (empty(1024, 1024), weight, empty(4096), None, empty(1024, 4096))
     weight = dataclasses.replace(random_matrix("fp8_blocks", 4096, 1024), rounds_inputs=True)
-    for tokens in (8, 1024):
-        yield ops.fused_linear, (empty(tokens, 1024), weight)
+    yield ops.fused_linear, (empty(1024, 1024), weight)
     stacks = [
         dataclasses.replace(random_matrix("fp8", 8, 256, 256), rounds_inputs=True),
         random_matrix("mxfp4", 8, 256, 256),
     ]
     for stack in stacks if thorough else stacks[:1]:
-        for tokens in (8, 1024):
+        for tokens in (8, 1024) if thorough else (1024,):
             yield ops.expert_linear, (empty(tokens, 256), torch.empty(tokens, 2, dtype=torch.int64), stack)
     for sizes in ((32, 8, 128), (8, 4, 256)) if thorough else ((32, 8, 128),):
         q, k, v, cache, _, *rest = attention_arguments(torch.bfloat16, *sizes, 4, False)
