@@ -83,7 +83,7 @@ class TextChoice:
         self._index, self._body, self._handle, self._echo = index, body, handle, echo
         self._logprobs = None
         if spellings and body.logprobs is not None:
-            self._logprobs = TextLogprobs(spellings, body.skip_special_tokens is not False)
+            self._logprobs = TextLogprobs(spellings, handle.prompt_token_ids, body.skip_special_tokens is not False)
         self._ended = False
         self._num_characters = self.num_tokens = 0
 

@@ -26,6 +26,11 @@ class Spellings:
         self.special_ids = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
         self.of = functools.cache(self._spell)
 
+    def loses_its_space(self, token: int, prompt: Sequence[int], skip_special_tokens: bool) -> bool:
+        """As a word does that opens a text, with some tokenizers."""
+        written = Detokenizer(self._tokenizer, prompt[-64:], skip_special_tokens).feed([token], last=True)
+        return self.of(token)[1].startswith(b" ") and not written.startswith(" ")
+
     def _spell(self, token: int) -> tuple[str, bytes]:
         """Its name, which for part of a character is OpenAI's `bytes:\\xNN`, and its bytes."""
         text = Detokenizer(self._tokenizer, self._context, False).feed([token], last=True)
@@ -54,9 +59,10 @@ def chat_logprobs(spellings: Spellings, entries: Sequence[TokenLogprobs], count:
 class TextLogprobs:
     """The completions API's lists, for one choice. Offsets count characters in its `text`."""
 
-    def __init__(self, spellings: Spellings, skip_special_tokens: bool) -> None:
+    def __init__(self, spellings: Spellings, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._spellings, self._hidden = spellings, spellings.special_ids if skip_special_tokens else set()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._prompt: Sequence[int] | None = prompt  # until the output has a token that shows
         self.offset = 0
 
     def extend(
@@ -71,11 +77,16 @@ class TextLogprobs:
             lists["top_logprobs"].append(entry and self._top(entry))
             lists["text_offset"].append(self.offset)
             if echo is None:
-                self.offset += 0 if token in self._hidden else len(self._decoder.decode(data))
+                self.offset += 0 if token in self._hidden else self._length(token, data)
             elif token not in self._spellings.special_ids or echo.startswith(name, self.offset):
                 text = self._decoder.decode(data)
                 self.offset += len(text) - (text.startswith(" ") and not echo.startswith(" ", self.offset))
         return lists
+
+    def _length(self, token: int, data: bytes) -> int:
+        prompt, self._prompt = self._prompt, None
+        loses = prompt is not None and self._spellings.loses_its_space(token, prompt, bool(self._hidden))
+        return len(self._decoder.decode(data)) - loses
 
     def _top(self, entry: TokenLogprobs) -> dict[str, float]:
         """Of two tokens that are spelled alike, the likelier one stays."""
