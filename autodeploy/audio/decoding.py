@@ -21,6 +21,7 @@ _CONTAINERS = (
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 # Others may guess their duration from the first packets' bit rate, and be several times too high.
 _KNOW_DURATION = ("aiff", "caf", "flac", "matroska", "mov", "wav")
+_AFTER_WAV = (b"ID3", b"id3 ", b"TAG", b"APET", b"LIST", b"RIFF")
 _MAX_BAD_PACKETS = 8  # tags and cut ends make a few
 _MAX_EMPTY_STRETCHES = 2**16  # of 64 KiB each
 _LEAST_GAP_S, _MAX_GAP_S = 0.05, 600.0
@@ -33,7 +34,9 @@ def decode(source: Any, rate: int, max_duration_s: float | None) -> Blocks:
             if isinstance(source, str | os.PathLike):
                 source = stack.enter_context(open(os.path.expanduser(source), "rb"))
             file = _Seekable(source) if getattr(source, "seekable", bool)() else _Readable(source)
-            container: Any = stack.enter_context(av.open(file, "r", container_options=dict(_OPTIONS)))  # type: ignore[call-overload]
+            unfinished = isinstance(file, _Seekable) and _outgrew_its_header(source)
+            options = _OPTIONS | ({"ignore_length": "1"} if unfinished else {})
+            container: Any = stack.enter_context(av.open(file, "r", container_options=options))  # type: ignore[call-overload]
             if not container.streams.audio:
                 raise AudioError("The file has no audio track.")
             duration = container.duration if container.format.name.partition(",")[0] in _KNOW_DURATION else None
@@ -64,6 +67,17 @@ def resample(blocks: Iterable[np.ndarray], given_rate: int, rate: int) -> Blocks
     resampler = av.AudioResampler("flt", "mono", rate)
     for frame in itertools.chain(map(frame_of, blocks), [None]):
         yield from (one.to_ndarray()[0] for one in resampler.resample(frame))
+
+
+def _outgrew_its_header(file: Any) -> bool:
+    """Whether samples follow a WAV's stated end, as when its recorder was stopped before it could write the length."""
+    start, head, rest = file.tell(), file.read(12), b""
+    if head[:4] == b"RIFF" and head[8:] == b"WAVE":
+        size = int.from_bytes(head[4:8], "little")
+        file.seek(start + 8 + size + size % 2)
+        rest = file.read(1024)
+    file.seek(start)
+    return len(rest) == 1024 and not rest.startswith(_AFTER_WAV)
 
 
 class _Readable:

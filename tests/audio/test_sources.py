@@ -216,3 +216,11 @@ def test_hiss_and_hum_are_steady_unless_something_speaks_under_them():
         sound_of(x, RATE, True) for x in (hiss(30), hiss(1, 0.001), hum, hum + hiss(30, 0.01), tone(seconds=5))
     )
     assert all(sound_of(x, RATE, True) for x in (bursts(5), hum + bursts(30) / 30, bursts(30) * 2 + hiss(30)))
+
+
+@pytest.mark.parametrize(
+    ("after", "seconds"), [(np.int16(tone() * 32767).tobytes(), 2), (b"ID3" + bytes(5000), 1)], ids=["samples", "a tag"]
+)
+def test_a_wav_is_read_past_its_stated_end_only_for_samples(after, seconds):
+    samples = np.concatenate(list(blocks_of(wav(tone()[None], RATE) + after, None, RATE, None)))
+    np.testing.assert_allclose(samples, np.tile(tone(), seconds), atol=1e-4)
