@@ -6,6 +6,7 @@ from autodeploy.custom_ops.cross import cross_attention, encoder_attention, page
 from autodeploy.custom_ops.latent import latent_attention
 from autodeploy.custom_ops.lengths import cached_lengths, sequence_lengths
 from autodeploy.custom_ops.linear import fused_linear
+from autodeploy.custom_ops.logits import adjust_logits, score_logits
 from autodeploy.custom_ops.moe import expert_linear, moe, route
 from autodeploy.custom_ops.norm import add_rms_norm, rms_norm
 from autodeploy.custom_ops.paged import paged_attention
@@ -24,6 +25,7 @@ __all__ = [
     "Step",
     "activate",
     "add_rms_norm",
+    "adjust_logits",
     "attention",
     "cached_conv",
     "cached_lengths",
@@ -44,6 +46,7 @@ __all__ = [
     "rope",
     "route",
     "sample",
+    "score_logits",
     "select_keys",
     "sequence_lengths",
     "store_keys",

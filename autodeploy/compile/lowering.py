@@ -74,9 +74,8 @@ def lower(
     *encoder, body, head = (_function(graph, weights, kernels, device, use_compile) for graph in model.graphs)
     axes = [node.meta["spec"].shape.index(-1) for node in model.head.find_nodes(op="placeholder")]
     logits_width = min(model.head.output_node().all_input_nodes[0].meta["spec"].shape[-1], model.info.vocab_size)
-    sample = kernels.implementation(ops.sample)
-    sizes = (model.cache_layout, model.info.vocab_size, logits_width)
-    return Program(body, axes, head, sample, *sizes, device, next(iter(encoder), None), model.encoder_info)
+    sizes = (model.cache_layout, model.info.vocab_size, logits_width, device)
+    return Program(body, axes, head, kernels.implementation, *sizes, next(iter(encoder), None), model.encoder_info)
 
 
 def _function(

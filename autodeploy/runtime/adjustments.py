@@ -1,5 +1,7 @@
 """Penalties, logit biases and min_tokens, as device tables that exist only once a request has used one."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from autodeploy.runtime.transfer import upload
 
 _EDITS = MAX_BIASES + 2 * MAX_STOPS
 _MAX_MARK = 2**15 - 3
+_NEUTRAL = (1, 0, 0, 0)
 
 
 def needs_adjusting(sequence: Sequence) -> bool:
@@ -19,51 +22,57 @@ def needs_adjusting(sequence: Sequence) -> bool:
 
 
 class Adjustments:
-    """The scratch row is neutral, and serves every line that has no adjustments of its own."""
+    """The tables of `adjust_logits`. A row with neutral factors is left as it is, whatever its marks and edits hold."""
 
     @staticmethod
     def nbytes(num_rows: int, width: int) -> int:
         return num_rows * (2 * width + 12 * _EDITS)
 
-    def __init__(self, num_rows: int, width: int, device: torch.device) -> None:
-        self._device = device
-        self.active = torch.zeros(num_rows, dtype=torch.bool, device=device)
-        self._marks = torch.zeros(num_rows, width, dtype=torch.int16, device=device)  # 2 * generated + in the prompt
-        self._penalties = torch.zeros(num_rows, 3, device=device)  # repetition, presence, frequency
-        self._penalties[:, 0] = 1
-        self._edits = torch.zeros(num_rows, 3, _EDITS, device=device)  # token, addend, position at which it ends
+    def __init__(self, adjust: Callable[..., Tensor], num_rows: int, width: int, device: torch.device) -> None:
+        self._adjust, self._device = adjust, device
+        self._marks = torch.zeros(num_rows, width, dtype=torch.int16, device=device)
+        self._edits = torch.zeros(num_rows, 3, _EDITS, device=device)
+        self._factors_host = np.full((num_rows, len(_NEUTRAL)), _NEUTRAL, np.float32)
+        self._factors = torch.empty(self._factors_host.shape, device=device)
 
-    def seat(self, row: int, sequence: Sequence) -> None:
+    def seat(self, seated: list[tuple[int, Sequence]]) -> None:
+        """It must see every sequence that is given a row."""
+        edits = {row: self._edits_of(sequence) for row, sequence in seated}
+        for row, (request, _) in seated:
+            params = request.params
+            penalties = (params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0)
+            self._factors_host[row] = *penalties, len(edits[row])
+        self._factors.copy_(upload(self._factors_host, self._device))
+        if edits := {row: own for row, own in edits.items() if own}:
+            table = np.zeros((len(edits), 3, max(map(len, edits.values()))), np.float32)
+            for line, own in zip(table, edits.values(), strict=True):
+                line.T[: len(own)] = own
+            self._edits[upload(np.array(list(edits)), self._device), :, : table.shape[2]] = upload(table, self._device)
+        if penalised := {row: sequence for row, sequence in seated if sequence.request.params.has_penalties}:
+            self._mark(penalised)
+
+    def _edits_of(self, sequence: Sequence) -> list[tuple[int, float, float]]:
         request, params, width = sequence.request, sequence.request.params, self._marks.shape[1]
         edits = [(token, bias, np.inf) for token, bias in (params.logit_bias or {}).items()]
         if params.min_tokens:
             edits += [(token, -np.inf, len(request.prompt) + params.min_tokens - 1) for token in request.stop_ids]
-        table = np.zeros((3, _EDITS), np.float32)
-        edits = [edit for edit in edits if edit[0] < width][:_EDITS]
-        table[:, : len(edits)] = np.reshape(edits, (-1, 3)).T
-        marks = np.zeros(width, np.int16)
-        generated, counts = np.unique(np.array(sequence.completion.tokens, np.int64), return_counts=True)
-        marks[request.prompt[request.prompt < width]] = 1
-        marks[generated] = np.minimum(2 * counts, _MAX_MARK)
-        factors = (params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0)
-        penalties = np.array(factors, np.float32)
-        for destination, values in ((self._edits, table), (self._marks, marks), (self._penalties, penalties)):
-            destination[row] = upload(values, self._device)
+        return [edit for edit in edits if edit[0] < width][:_EDITS]
+
+    def _mark(self, sequences: dict[int, Sequence]) -> None:
+        width, marks = self._marks.shape[1], self._marks.view(-1)
+        prompts = [row * width + one.request.prompt.astype(np.int64) for row, one in sequences.items()]
+        known = np.concatenate([one.request.prompt for one in sequences.values()]) < width
+        self._marks.index_fill_(0, upload(np.array(list(sequences)), self._device), 0)
+        marks.index_fill_(0, upload(np.concatenate(prompts)[known], self._device), 1)
+        # A sequence that was preempted comes back with tokens of its own.
+        if generated := [row * width + token for row, one in sequences.items() for token in one.completion.tokens]:
+            places, counts = np.unique(generated, return_counts=True)
+            values = np.minimum(2 * counts, _MAX_MARK).astype(np.int16)
+            marks[upload(places, self._device)] = upload(values, self._device)
 
     def apply(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """Adjusted float32 logits. The repetition penalty counts the prompt, and the other two do not."""
-        rows = self._rows(draws)
-        marks, logits = self._marks[rows], logits.float()
-        repetition, presence, frequency = self._penalties[rows, :, None].unbind(1)
-        logits = logits * torch.where(logits > 0, 1 / repetition, repetition).masked_fill_(marks == 0, 1)
-        logits.addcmul_(marks > 1, presence, value=-1).addcmul_(marks >> 1, frequency, value=-1)
-        tokens, addends, ends = self._edits[rows].unbind(1)
-        return logits.scatter_add_(1, tokens.long(), addends.where(draws[:, Draw.POSITION, None] < ends, 0))
+        return self._adjust(logits, draws, self._marks, self._factors, self._edits)
 
     def count(self, tokens: Tensor, draws: Tensor) -> None:
-        place = (self._rows(draws), tokens.clamp(min=0))
+        place = (draws[:, Draw.ROW].long(), tokens.clamp(min=0))
         self._marks[place] = self._marks[place].clamp(max=_MAX_MARK) + 2
-
-    def _rows(self, draws: Tensor) -> Tensor:
-        rows = draws[:, Draw.ROW].long()
-        return rows * self.active[rows]

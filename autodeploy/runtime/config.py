@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +28,8 @@ class Program:
     """Of each value. The axes before it have size 1."""
     head: Callable[..., Tensor]
     """`(*values) -> logits`, for the tokens that need them."""
-    sample: Callable[..., Tensor]
-    """An implementation of the `sample` op."""
+    kernel_for: Callable[[Any], Callable[..., Tensor]]
+    """Gives the implementation of each op that the sampler calls."""
     cache_layout: CacheLayout
     vocab_size: int
     logits_width: int

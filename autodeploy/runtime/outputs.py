@@ -6,7 +6,7 @@ from typing import Any, Literal
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes three times as long to make
 class Logprob:
     """Of the model's own distribution: before temperature, penalties and biases. The likeliest token has rank 1."""
 

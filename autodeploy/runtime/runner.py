@@ -54,7 +54,7 @@ class Runner:
             self._scores = Downloads(limits.max_logit_rows * MAX_SCORES, torch.float32, device)
             # One gather from here gives every input token, whether the host knew it or not.
             self._feed = torch.arange(program.vocab_size + num_rows, device=device) % program.vocab_size
-            self.sampler = Sampler(program.sample, self._feed[program.vocab_size :], program.logits_width)
+            self.sampler = Sampler(program.kernel_for, self._feed[program.vocab_size :], program.logits_width)
             self._encoder = Encoder(program, limits) if program.encoder else None
         self._handed: list[Tensor] = []
         self._graphs: Graphs | None = None

@@ -1,12 +1,13 @@
 """From logits to tokens and logprobs. A step runs only the stages that some line of it needs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.sampling import Draw
 from autodeploy.custom_ops.step import SCRATCH_ROW
 from autodeploy.runtime.adjustments import Adjustments, needs_adjusting
@@ -14,7 +15,6 @@ from autodeploy.runtime.outputs import Logprob, TokenLogprobs
 from autodeploy.runtime.params import MAX_LOGPROBS
 from autodeploy.runtime.scheduler import Batch, Sequence
 from autodeploy.runtime.scripts import NUM_SCORES, Scripts, Stage, script_of
-from autodeploy.runtime.transfer import upload
 
 _SLICE_LINES = 128  # float32 copies of the logits exist for this many lines at a time
 _COPIES = 5
@@ -38,8 +38,9 @@ class Sampler:
         """What the optional stages take, when they are first used."""
         return Adjustments.nbytes(num_rows, width) + _COPIES * 4 * min(_SLICE_LINES, max(num_rows, 128)) * width
 
-    def __init__(self, sample: Callable[..., Tensor], last_tokens: Tensor, width: int) -> None:
-        self._sample, self._last_tokens, self._width = sample, last_tokens, width
+    def __init__(self, kernel_for: Callable[[Any], Callable[..., Tensor]], last_tokens: Tensor, width: int) -> None:
+        self._sample, self._adjust, self._score = map(kernel_for, (ops.sample, ops.adjust_logits, ops.score_logits))
+        self._last_tokens, self._width = last_tokens, width
         num_rows = len(last_tokens)
         self._draws = np.zeros((num_rows, len(Draw)))
         self._draws[SCRATCH_ROW, Draw.TARGET] = -1
@@ -49,6 +50,7 @@ class Sampler:
         self._scripts: Scripts | None = None
 
     def seat(self, seated: list[tuple[int, Sequence]]) -> None:
+        sizes = (len(self._draws), self._width, self._last_tokens.device)
         for row, sequence in seated:
             params, adjusts = sequence.request.params, needs_adjusting(sequence)
             temperature = 0 if params.is_greedy else params.temperature or 1
@@ -57,19 +59,14 @@ class Sampler:
             self._draws[row] = temperature, top_k, params.top_p or 1, params.min_p or 0, seed, 0, row, -1
             self._needs[row] = adjusts, *(0 if n is None else n + 1 for n in (params.logprobs, params.prompt_logprobs))
             if script := script_of(sequence):
-                self._scripts = self._scripts or Scripts(
-                    script.alphabet, len(self._draws), self._width, self._last_tokens.device
-                )
+                self._scripts = self._scripts or Scripts(script.alphabet, *sizes)
             if adjusts:
-                self._adjustments = self._adjustments or Adjustments(
-                    len(self._draws), self._width, self._last_tokens.device
-                )
-                self._adjustments.seat(row, sequence)
+                self._adjustments = self._adjustments or Adjustments(self._adjust, *sizes)
         self._any_needs = bool(self._scripts or self._needs.any())
         if self._scripts:
             self._scripts.seat(seated)
         if self._adjustments:
-            self._adjustments.active.copy_(upload(self._needs[:, 0] > 0, self._last_tokens.device))
+            self._adjustments.seat(seated)
 
     def describe(self, batch: Batch, draws: np.ndarray) -> Stages:
         """Fill `draws`, which may have padding lines, for the batch's picks."""
@@ -106,32 +103,22 @@ class Sampler:
                 final, held = scripts.restrict(final, lines, stages.script)
             tokens.append(self._sample(final, lines, self._last_tokens))
             del final
-            if adjustments:
-                adjustments.count(tokens[-1], lines)
             columns = []
             if stages.top is not None:
-                targets = lines[:, Draw.TARGET].long()
-                columns.append(_score(raw, targets.where(targets >= 0, tokens[-1]), stages.top))
+                columns.append(self._score(raw, lines, tokens[-1], min(stages.top, self._width)))
             if scripts:
                 columns.append(scripts.advance(raw, tokens[-1], stages.script, held))
                 del held
             if columns:
                 scores.append(_joined(columns, 1))
-        return _joined(tokens, 0), _joined(scores, 0) if scores else None
+        chosen = _joined(tokens, 0)
+        if adjustments:
+            adjustments.count(chosen, draws)
+        return chosen, _joined(scores, 0) if scores else None
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
-
-
-def _score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
-    """For each line: the token's logprob and rank, then the `top` likeliest ids, then their logprobs."""
-    width = logits.shape[1]
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    own = logprobs.gather(1, tokens.clamp(0, width - 1)[:, None]).masked_fill(tokens[:, None] >= width, -torch.inf)
-    rank = (logprobs > own).sum(-1, keepdim=True, dtype=torch.int32) + 1
-    values, ids = logprobs.topk(min(top, width))
-    return torch.cat((own, rank.float(), ids.float(), values), 1)
 
 
 def has_scripts(num_scores: int) -> bool:
@@ -141,7 +128,10 @@ def has_scripts(num_scores: int) -> bool:
 
 def read_logprobs(scores: list[float], token: int, count: int) -> TokenLogprobs:
     top = (len(scores) - NUM_SCORES * has_scripts(len(scores))) // 2 - 1
-    entry = {token: Logprob(scores[0], int(scores[1]))}
-    for index in range(min(count, top)):
-        entry.setdefault(int(scores[2 + index]), Logprob(scores[2 + top + index], index + 1))
+    own, count = {token: Logprob(scores[0], int(scores[1]))}, min(count, top)
+    if not count:
+        return own
+    entry = own.copy()
+    entry.update(zip(map(int, scores[2 : 2 + count]), map(Logprob, scores[2 + top :], range(1, count + 1))))  # noqa: B905
+    entry.update(own)
     return entry

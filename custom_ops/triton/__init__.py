@@ -14,6 +14,7 @@ from autodeploy.custom_ops.triton import (
     encoder,
     latent,
     linear,
+    logits,
     moe,
     recurrence,
     rowwise,
@@ -27,6 +28,7 @@ __all__ = ["KERNELS", "Launcher", "Target", "unsupported"]
 KERNELS: dict[Any, Callable[..., Any]] = {
     ops.activate: rowwise.activate,
     ops.add_rms_norm: rowwise.add_rms_norm,
+    ops.adjust_logits: logits.adjust_logits,
     ops.cached_conv: conv.cached_conv,
     ops.cached_recurrence: recurrence.cached_recurrence,
     ops.encoder_attention: encoder.encoder_attention,
@@ -40,6 +42,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     ops.rms_norm: rowwise.rms_norm,
     ops.route: moe.route,
     ops.sample: sampling.sample,
+    ops.score_logits: logits.score_logits,
     ops.store_keys: cross.store_keys,
     torch.ops.aten.layer_norm.default: rowwise.layer_norm,
     torch.ops.aten.linear.default: linear.fused_linear,

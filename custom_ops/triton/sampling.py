@@ -19,17 +19,17 @@ _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED, _POSITION, _ROW, _ = (tl.constexpr(
 
 
 @triton.jit
-def _read(logits: tl.tensor, tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def read_logits(logits: tl.tensor, tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
     return tl.load(logits + tokens, tokens < V, -_INF).to(tl.float32)
 
 
 @triton.jit
-def _best(logits: tl.tensor, V: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+def best_of_lanes(logits: tl.tensor, V: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """Each lane's greatest logit, and its first token with it. NaN counts as +inf."""
     lane = tl.arange(0, LANES)
     best, starts = tl.full((LANES,), -_INF, tl.float32), tl.zeros((LANES,), tl.int32)
     for start in tl.range(0, V, LANES, num_stages=3):
-        x = _read(logits, start + lane, V)
+        x = read_logits(logits, start + lane, V)
         x = tl.where(x == x, x, _INF)
         best, starts = tl.maximum(best, x), tl.where(x > best, start, starts)
     return best, starts + lane
@@ -48,7 +48,7 @@ def _mass(
     """Each lane's mass, of the logits that are at least `floor` and more than `above`."""
     mass = tl.zeros((LANES,), tl.float32)
     for start in tl.range(0, V, LANES, num_stages=3):
-        mass += _weigh(_read(logits, start + tl.arange(0, LANES), V), top, scale, floor, above)
+        mass += _weigh(read_logits(logits, start + tl.arange(0, LANES), V), top, scale, floor, above)
     return mass
 
 
@@ -90,7 +90,7 @@ def _kth(
         count, higher = tl.zeros((LANES,), tl.int32), tl.full((LANES,), _INF, tl.float32)
         lower = tl.full((LANES,), -_INF, tl.float32)
         for start in range(0, V, LANES):
-            x = _read(logits, start + tl.arange(0, LANES), V)
+            x = read_logits(logits, start + tl.arange(0, LANES), V)
             count += (x > pivot).to(tl.int32)
             higher, lower = (
                 tl.minimum(higher, tl.where(x > pivot, x, _INF)),
@@ -120,7 +120,7 @@ def _sample(
     logits, draws = logits + line * stride, draws + line * _COLUMNS
     wait_for_inputs(PDL)
     temperature, row = tl.load(draws + _TEMPERATURE).to(tl.float32), tl.load(draws + _ROW).to(tl.int64)
-    best, holders = _best(logits, V, LANES)
+    best, holders = best_of_lanes(logits, V, LANES)
     top = tl.max(best)
     token, finite = tl.min(tl.where(best == top, holders, V - 1)), tl.abs(top) < _INF
 
@@ -145,7 +145,7 @@ def _sample(
             for_lane, for_token, _, _ = tl.rand4x(seed, position)
             seed += _NEXT_ROUND
             lane = _pick(mass, for_lane, LANES)
-            x = _read(logits, lane + tl.arange(0, DEPTH) * LANES, V)
+            x = read_logits(logits, lane + tl.arange(0, DEPTH) * LANES, V)
             token = lane + _pick(_weigh(x, top, scale, floor, above), for_token, DEPTH) * LANES
             above = tl.load(logits + token).to(tl.float32)
             drawing = (top_p < 1) & (above < top)
@@ -156,10 +156,13 @@ def _sample(
     tl.store(out + line, tl.where(finite, token, _NOT_FINITE))
 
 
+def lanes_for(width: int) -> dict[str, int]:
+    lanes = min(4096, max(32, power_of_2(width) // 4))  # never by the number of lines: a seed must give one result
+    return {"V": width, "LANES": lanes, "DEPTH": power_of_2(cdiv(width, lanes)), "num_warps": max(1, lanes // 256)}
+
+
 def sample(launch: Launcher, logits: Tensor, draws: Tensor, last_tokens: Tensor) -> Tensor:
     logits, (lines, width) = as_rows(logits), logits.shape
     out = logits.new_empty(lines, dtype=torch.int64)
-    lanes = min(4096, max(32, power_of_2(width) // 4))  # never by the number of lines: a seed must give one result
-    sizes = {"V": width, "LANES": lanes, "DEPTH": power_of_2(cdiv(width, lanes)), "num_warps": max(1, lanes // 256)}
-    launch(_sample, (lines,), logits, draws, last_tokens, out, logits.stride(0), **sizes)
+    launch(_sample, (lines,), logits, draws, last_tokens, out, logits.stride(0), **lanes_for(width))
     return out

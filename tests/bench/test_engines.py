@@ -96,7 +96,7 @@ def test_only_the_cold_start_compiles(bench, tiny):
         ("designs -m deepseek-v2-lite-12", 2),
         ("startup", 2),
         ("host", 2),
-        ("sampling", 3),
+        ("sampling -w short", 7),
         ("soak", 5),
         ("cpu -m {}", 2),
     ],

@@ -8,7 +8,7 @@ import torch
 from transformers.generation import logits_process
 
 from autodeploy import SamplingParams
-from autodeploy.custom_ops import sample
+from autodeploy.custom_ops import REFERENCES
 from autodeploy.custom_ops.sampling import Draw
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.sampler import Sampler, read_logprobs
@@ -41,7 +41,7 @@ def test_scripts_equal_transformers_beside_plain_rows_and_after_a_change_of_row(
     params = [*(ScriptedParams(script=script) for script in scripts), SamplingParams(logprobs=2), SamplingParams()]
     requests = [Request(0, np.array(PROMPT), one.checked(WIDTH), 99) for one in params]
     sequences = [Sequence(request, request.completions[0]) for request in requests]
-    sampler = Sampler(sample, torch.zeros(len(params) + 1, dtype=torch.int64, device=device), WIDTH)
+    sampler = Sampler(REFERENCES.get, torch.zeros(len(params) + 1, dtype=torch.int64, device=device), WIDTH)
     random, rows, timestamps = torch.Generator().manual_seed(0), np.arange(len(params)) + 1, 0
     for step in range(40):
         if step % 7 in (0, 2):

@@ -136,7 +136,10 @@ def calls(dtype, thorough):
     yield ops.activate, (x, "gelu_tanh gated limit=7.0")
     yield torch.ops.aten.layer_norm.default, (empty(4, 1280), [1280], empty(1280), empty(1280))
     yield ops.route, (empty(4, 128), 8, True)
-    yield ops.sample, (empty(4, 50257), torch.empty(4, 8, dtype=torch.float64), torch.empty(4, dtype=torch.int64))
+    logits, draws, chosen = empty(4, 50257), torch.empty(4, 8, dtype=torch.float64), torch.empty(4, dtype=torch.int64)
+    yield ops.sample, (logits, draws, chosen)
+    yield ops.score_logits, (logits, draws, chosen, 8)
+    yield ops.adjust_logits, (logits, draws, logits.short(), torch.empty(4, 4), torch.empty(4, 3, 1536))
     for tokens in (512, 16):
         yield ops.paged_attention, attention_arguments(dtype, 32, 8, 128, 4, False, tokens)
     for heads, kv_heads, size in ((20, 20, 64), (8, 4, 256)) if thorough else ((20, 20, 64),):

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from autodeploy import LLM, RequestHandle, SamplingParams
-from autodeploy.custom_ops import REFERENCES, CacheLayout, LayerCache, sample
+from autodeploy.custom_ops import REFERENCES, CacheLayout, LayerCache
 from autodeploy.frontend.info import ModelInfo
 from autodeploy.prompts import Intake
 from autodeploy.runtime.config import Limits, Program
@@ -187,7 +187,7 @@ class HashEngine:
         self.limits = Limits(max_seq_len=longest_sequence(paging, num_pages, limits.pop("max_seq_len", 64)), **limits)
 
         device, num_rows, length = torch.device("cpu"), self.limits.max_batch_size + 1, self.limits.max_seq_len
-        program = Program(self._body, [1], self._head, REFERENCES[sample], self._layout, HASH_VOCAB, HASH_VOCAB, device)
+        program = Program(self._body, [1], self._head, REFERENCES.get, self._layout, HASH_VOCAB, HASH_VOCAB, device)
         runner = Runner(program, self.limits)
         runner.allocate(num_pages + 1, length)
         with runner.on_device():

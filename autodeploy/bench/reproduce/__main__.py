@@ -13,7 +13,7 @@
     designs   decode steps of a recurrent hybrid and of latent attention, beside the bandwidth limit
     startup   process start to first token, cold and warm, on a checkpoint that it writes (llama-3.1-8b: 16 GB)
     host      the host's time per decode step at 2,000 running, with and without 100,000 waiting (llama-3.2-1b)
-    sampling  `short` with sampling, and with detokenising, against greedy (qwen3-0.6b)
+    sampling  `short` and `batch-1` with each option of sampling, against greedy (qwen3-0.6b)
     soak      100,000 varied requests, a fifth of them cancelled (qwen3-0.6b)
     quality   the perplexity with FP8 weights, activations and cache (SmolLM2-360M-Instruct, from the Hub)
     speech    audio seconds per second through `LLM.transcribe`, and the memory of long audio (whisper-large-v3-turbo)
@@ -39,7 +39,18 @@ import yaml
 
 from autodeploy.bench.child import run_in_child
 from autodeploy.bench.reference import DESIGNS, OTHERS, TUNED, WORKLOADS
-from autodeploy.bench.reproduce import cpu, designs, host, perplexity, rates, soak, speculation, speech, starts
+from autodeploy.bench.reproduce import (
+    cpu,
+    designs,
+    features,
+    host,
+    perplexity,
+    rates,
+    soak,
+    speculation,
+    speech,
+    starts,
+)
 from autodeploy.bench.reproduce.job import Job, print_row
 from autodeploy.errors import AutoDeployError
 from autodeploy.validation import choice
@@ -60,7 +71,7 @@ SECTIONS = {
     "designs": Section(designs.measure, designs.COLUMNS, DESIGNS),
     "startup": Section(starts.measure, starts.COLUMNS, ("llama-3.1-8b",)),
     "host": Section(host.measure, host.COLUMNS, ("llama-3.2-1b",)),
-    "sampling": Section(rates.measure_sampling, rates.SAMPLING_COLUMNS, ("qwen3-0.6b",)),
+    "sampling": Section(features.measure, features.COLUMNS, ("qwen3-0.6b",)),
     "soak": Section(soak.measure, soak.COLUMNS, ("qwen3-0.6b",)),
     "quality": Section(perplexity.measure, perplexity.COLUMNS, ("HuggingFaceTB/SmolLM2-360M-Instruct",)),
     "speech": Section(speech.measure, speech.COLUMNS, speech.MODELS),

@@ -16,6 +16,7 @@ from autodeploy.bench.reference import Shape, draw
 from autodeploy.errors import EngineError
 
 METHOD = {"max_seq_len": 4096, "max_batch_size": 2048}
+WARM_UP = Shape(64, (128, 128), (32, 32))
 _SMALL_METHOD = {"max_seq_len": 512, "max_batch_size": 32}
 _SMALL_CONFIG = {
     "num_hidden_layers": 2,
@@ -83,8 +84,8 @@ def rate_tok_s(llm: "autodeploy.LLM", requests: Sequence[Request], **sampling: A
     prompts, started = [request.input_ids for request in requests], time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)
     elapsed_s = time.perf_counter() - started
-    counts = [len(result.outputs[0].token_ids) for result in results]
-    if counts != [request.output_tokens for request in requests]:
+    counts = [len(output.token_ids) for result in results for output in result.outputs]
+    if counts != [one.max_tokens for one in params for _ in range(one.n)]:
         raise EngineError("Some requests returned the wrong number of tokens.")
     if hits := sum(result.cached_tokens for result in results):
         raise EngineError(f"{hits} prompt tokens came from the prefix cache.")

@@ -6,11 +6,10 @@ import sys
 from typing import Any
 
 from autodeploy.bench.limits import H100, limit_tok_s, model_sizes
-from autodeploy.bench.reference import WORKLOADS, Shape, Target, targets
-from autodeploy.bench.reproduce.job import Job, print_row, rate_tok_s
+from autodeploy.bench.reference import WORKLOADS, Target, targets
+from autodeploy.bench.reproduce.job import WARM_UP, Job, print_row, rate_tok_s
 
 COLUMNS = ("Model", "Workload", "autodeploy", "vLLM", "Ratio", "H100 limit", "Of limit", "Target", "Met")
-SAMPLING_COLUMNS = ("Model", "`short`", "Tokens/s", "Of greedy", "Target")
 LONG_COLUMNS = (
     "Model",
     "`attn_backend`",
@@ -22,12 +21,6 @@ LONG_COLUMNS = (
     "`batch-64`",
 )
 _QUANTISED_WORKLOADS = ["short", "batch-1", "batch-8", "batch-64"]
-_WARM_UP = Shape(64, (128, 128), (32, 32))
-_VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
-    "greedy": ({}, "-"),
-    "temperature 0.8, top_p 0.95": ({"temperature": 0.8, "top_p": 0.95}, "85%"),
-    "detokenised": ({"detokenize": True}, "90%"),
-}
 
 
 def measure(job: Job) -> None:
@@ -58,7 +51,7 @@ def _measure(job: Job, names: list[str], known: dict[str, Target], width: int | 
     longest = max(sum(request.lengths) for one in runs.values() for request in one[0])
     sizes = model_sizes(job.model.config)
     with job.start(max_seq_len=max(longest, job.method["max_seq_len"]), **options) as llm:
-        rate_tok_s(llm, job.requests(_WARM_UP, "warm-up"))
+        rate_tok_s(llm, job.requests(WARM_UP, "warm-up"))
         for name, repeats in runs.items():
             before = llm.stats()
             rates = [rate_tok_s(llm, requests) for requests in repeats]
@@ -78,7 +71,7 @@ def measure_long_prompt(job: Job) -> None:
     for backend in ("triton", "triton+flashinfer", "flashinfer") if has_flashinfer else (None,):
         first, longest = job.requests(whole._replace(output_range=(1, 1)), "first"), job.requests(whole, "whole")
         with job.start(max_seq_len=sum(longest[0].lengths), max_batch_size=512, attn_backend=backend) as llm:
-            rate_tok_s(llm, job.requests(_WARM_UP, "warm-up"))
+            rate_tok_s(llm, job.requests(WARM_UP, "warm-up"))
             cells = []
             for requests in (first, longest):
                 ours, limit = rate_tok_s(llm, requests), sizes and limit_tok_s(sizes, [requests[0].lengths], H100)
@@ -94,12 +87,3 @@ def _print_detail(rates: list[float], before: Any, after: Any) -> None:
     counts = f"{after.steps - before.steps} steps, {after.preemptions - before.preemptions} preemptions"
     times = f"recent steps {after.step_ms:.2f} ms, host {after.host_ms:.2f} ms"
     print(f"  runs {[round(rate) for rate in rates]}; {counts}; {times}", file=sys.stderr, flush=True)
-
-
-def measure_sampling(job: Job) -> None:
-    with job.start(text=True) as llm:
-        rates = {}
-        for name, (sampling, target) in _VARIANTS.items():
-            rate_tok_s(llm, job.requests(_WARM_UP, f"warm-up/{name}"), **sampling)
-            rates[name] = rate_tok_s(llm, job.requests(WORKLOADS["short"], name), **sampling)
-            print_row(job.name, name, f"{rates[name]:,.0f}", f"{rates[name] / rates['greedy']:.0%}", target)
