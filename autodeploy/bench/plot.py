@@ -9,7 +9,8 @@ from autodeploy.bench.load import Load
 from autodeploy.bench.report import Report
 from autodeploy.bench.runs import describe_load
 from autodeploy.bench.tables import load_of, lookup
-from autodeploy.errors import OptionError, unknown_name
+from autodeploy.errors import unknown_name
+from autodeploy.extras import require_extra
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # distinct to the colour-blind
@@ -24,10 +25,7 @@ _MARKS = {"p50": "o", "p90": "_", "p99": "^"}
 def require_plot(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise unknown_name("plot format", path.suffix, _FORMATS)
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise OptionError("--plot needs matplotlib. Install it, or this package's `bench` extra.") from None
+    require_extra("bench", "--plot", "matplotlib")
 
 
 def write_plot(path: Path, reports: Sequence[Report]) -> None:

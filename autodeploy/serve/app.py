@@ -4,7 +4,6 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from autodeploy import __version__
-from autodeploy.extras import require_extra
 from autodeploy.serve.bodies import hoist_definitions
 from autodeploy.serve.chat import chat_router
 from autodeploy.serve.completions import completions_router
@@ -36,8 +35,6 @@ def _text_routers(service: Service) -> list[APIRouter]:
 
 
 def _audio_routers(service: Service) -> list[APIRouter]:
-    require_extra("audio", "Serving a speech model", "av")
-    require_extra("serve", "Serving a speech model", "python_multipart", "websockets")
     from autodeploy.serve.audio import audio_router
     from autodeploy.serve.live import live_router
 

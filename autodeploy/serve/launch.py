@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from autodeploy.errors import OptionError, first_line
+from autodeploy.extras import require_extra
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.tokenizer import render_chat
 from autodeploy.llm import LLM
@@ -29,6 +30,7 @@ from autodeploy.serve.sampling import read_defaults
 from autodeploy.serve.server import Server
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import Settings
+from autodeploy.weights.checkpoint import read_json
 
 # The engine's thread gives up the GIL a dozen times a step. By default, a busy event loop would keep it 5 ms each time.
 _SWITCH_INTERVAL_S = 1e-4
@@ -45,9 +47,13 @@ def launch(
 ) -> None:
     """Serve until a signal. It takes the process for its own: its log, its collector and its limits."""
     templates = _read_templates(chat_template, response_template)
+    folder = find_model(model, options.get("revision"), weights=False)
+    defaults = read_defaults(folder)
+    if "num_mel_bins" in read_json(folder / "config.json"):
+        require_extra("audio", "Serving a speech model", "av")
+        require_extra("serve", "Serving a speech model", "python_multipart", "websockets")
     with LLM(model, **options) as llm:
         with Phases(llm.options.verbose)("Warm up the server"):
-            defaults = read_defaults(find_model(model, llm.options.revision, weights=False))
             _install(llm.tokenizer, templates)
             service = Service(llm, settings, defaults)
             app = create_app(service)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from autodeploy import EngineError, OptionError, extras
+from autodeploy import EngineError, OptionError
 from autodeploy.cli import main
 from autodeploy.serve import port as ports
 from autodeploy.serve.port import reserve_port
@@ -230,10 +230,11 @@ def test_an_empty_key_variable_does_not_leave_the_server_open(monkeypatch):
         main(["serve", "./no-such-model", "--port", "0"])
 
 
-def test_a_missing_extra_is_named_with_its_command(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "uvicorn" else name)
-    with pytest.raises(SystemExit, match=r"uvicorn not found.*pip install '\.\[serve\]'"):
-        main(["serve", "./no-such-model"])
+def test_a_speech_model_asks_for_its_extra_before_it_loads(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"num_mel_bins": 80}')
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(SystemExit, match="Serving a speech model needs the 'audio' extra"):
+        main(["serve", str(tmp_path), "--port", "0"])
 
 
 _MORTAL = """
