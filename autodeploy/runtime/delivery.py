@@ -29,7 +29,7 @@ class Delivery:
         self._streamed = np.zeros(num_rows, bool)
         self._updated_s = np.zeros(num_rows)  # when a streamed row's reader was last woken; 0: not yet
         self._delivered_s = 0.0
-        self._stop_ids = np.full((num_rows, 1), NOT_FINITE)
+        self._stop_ids = np.full((1, num_rows), NOT_FINITE)  # a column for each row: NumPy is slow along a short axis
         self.processed: dict[Completion, Cursor | None] = {}
         """The sequences with a grammar or Python logits processors that have started and not ended."""
         self._masks: Masks | None = None
@@ -42,11 +42,11 @@ class Delivery:
             params, count = request.params, len(request.stop_ids)
             self._inspected[row] = bool(params.stop) or params.logprobs is not None
             self._streamed[row], self._updated_s[row] = request.streaming, 0
-            if (missing := count + 1 - self._stop_ids.shape[1]) > 0:
-                self._stop_ids = np.pad(self._stop_ids, ((0, 0), (0, missing)), constant_values=NOT_FINITE)
-            self._stop_ids[row] = NOT_FINITE
+            if (missing := count + 1 - len(self._stop_ids)) > 0:
+                self._stop_ids = np.pad(self._stop_ids, ((0, missing), (0, 0)), constant_values=NOT_FINITE)
+            self._stop_ids[:, row] = NOT_FINITE
             if count:
-                self._stop_ids[row, :count] = list(request.stop_ids)
+                self._stop_ids[:count, row] = list(request.stop_ids)
             if params.stop and completion.text is None:
                 completion.text = request.new_text()
             if (request.grammar or params.logits_processor) and completion not in self.processed:
@@ -56,9 +56,9 @@ class Delivery:
         scheduler, sampled = self._scheduler, batch.num_sampled
         if batch.targets is not None and scores is not None:
             self._deliver_prompt_scores(batch, tokens, scores)
-        lines = np.flatnonzero(scheduler.ticket[batch.pick_rows[:sampled]] == batch.pick_tickets[:sampled])
+        lines = (scheduler.ticket[batch.pick_rows[:sampled]] == batch.pick_tickets[:sampled]).nonzero()[0]
         rows, tokens = batch.pick_rows[lines], tokens[lines]
-        ended = scheduler.record(rows, tokens) | (self._stop_ids[rows] == tokens[:, None]).any(1)
+        ended = scheduler.record(rows, tokens) | (self._stop_ids.take(rows, 1) == tokens).any(0)
         self.generated_tokens += len(rows)
         if scores is not None and has_scripts(scores.shape[1]):
             for row, (is_scripted, *pair) in zip(rows.tolist(), scores[lines, -NUM_SCORES:].tolist(), strict=True):
@@ -78,7 +78,7 @@ class Delivery:
 
     def deliver_quietly(self, rows: np.ndarray, drafts: np.ndarray, accepted: np.ndarray) -> np.ndarray:
         """Record each row's accepted drafts, up to the first that needs a closer look. Returns how many."""
-        quiet = (drafts[:, :, None] != self._stop_ids[rows, None]).all(2) & ~self._inspected[rows, None]
+        quiet = (drafts != self._stop_ids[:, rows, None]).all(0) & ~self._inspected[rows, None]
         counts = np.minimum(quiet.cumprod(1).sum(1), accepted)
         self._scheduler.record_drafts(rows, drafts, counts)
         self.generated_tokens += int(counts.sum())

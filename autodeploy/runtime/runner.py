@@ -24,21 +24,21 @@ from autodeploy.runtime.tables import Paging
 from autodeploy.runtime.transfer import Downloads, upload
 
 Edit = Callable[[Tensor, int], None]
+_NO_TOKENS = np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
 class Launched:
     batch: Batch
-    tokens: Tensor | None
-    scores: Tensor | None
+    tokens: np.ndarray
+    scores: np.ndarray | None
     done: Any
 
     def wait(self) -> tuple[np.ndarray, np.ndarray | None]:
         """A token, and perhaps a line of scores, for each pick."""
         if self.done is not None:
             self.done.synchronize()
-        tokens = np.empty(0, np.int64) if self.tokens is None else self.tokens.numpy()[: len(self.batch.picks)]
-        return tokens, None if self.scores is None else self.scores.numpy()
+        return self.tokens[: len(self.batch.picks)], self.scores
 
 
 class Runner:
@@ -158,13 +158,13 @@ class Runner:
             indices, pages = upload(batch.page_changes, self._program.device)
             self._page_table.put_(indices, pages.int())
 
-        tokens = scores = None
+        tokens, scores = _NO_TOKENS, None
         self._graphs.replay(shape) if self._prepare(shape) and self._graphs else self._body(shape)
         if lines:
-            tokens, scores = (
+            sampled, scored = (
                 self._replay_head(lines, stages) if self._graphs and not edit else self._head(lines, stages, edit)
             )
-            tokens, scores = self._tokens(tokens), None if scores is None else self._scores(scores)
+            tokens, scores = self._tokens(sampled), None if scored is None else self._scores(scored)
         self._events.reverse()
         if done := self._events[0]:
             done.record(self.stream)

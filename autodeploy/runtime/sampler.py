@@ -71,7 +71,7 @@ class Sampler:
     def describe(self, batch: Batch, draws: np.ndarray) -> Stages:
         """Fill `draws`, which may have padding lines, for the batch's picks."""
         sampled, picked = batch.num_sampled, len(batch.picks)
-        draws[:sampled] = self._draws[batch.pick_rows[:sampled]]
+        self._draws.take(batch.pick_rows[:sampled], 0, draws[:sampled], "clip")  # the default mode makes a copy
         draws[:sampled, Draw.POSITION] = batch.pick_positions[:sampled]
         draws[sampled:] = self._draws[SCRATCH_ROW]
         if not self._any_needs:

@@ -233,8 +233,9 @@ class Scheduler:
             for row, end in zip(rows[num_singles:].tolist(), ends[num_singles:].tolist(), strict=True):
                 self.tables.publish(row, self.tokens[row, :end])
         self.length[pick_rows] += 1
-        on_host = positions < self.known[token_rows]
-        sources = np.where(on_host, self.tokens[token_rows, positions], token_rows + self._vocab_size)
+        sources = token_rows + self._vocab_size
+        if len(on_host := (positions < self.known[token_rows]).nonzero()[0]):  # each row read is a miss in the TLB
+            sources[on_host] = self.tokens[token_rows[on_host], positions[on_host]]
 
         targets = None
         if self._scoring and len(scoring := self._scoring_picks(token_rows, positions)):

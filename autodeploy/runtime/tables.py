@@ -92,18 +92,19 @@ class PageTables:
 
     def grow(self, rows: np.ndarray, lengths: np.ndarray) -> bool:
         """Give each row room for its length, or change nothing if the pool cannot. Drafts can leave it with more."""
-        extra = np.maximum(self.paging.pages_per_group(lengths) - self.end[rows], 0)
-        if not (count := int(extra.sum())):
+        ends = self.end[rows]
+        if not len(short := (lengths > ends * self.paging.page_size).nonzero()[0]):
             return True
-        state_pages = self.paging.state_pages
-        starting = rows[(self.end[rows] == 0) & (extra > 0)] if state_pages else rows[:0]
+        rows, ends, needed = rows[short], ends[short], self.paging.pages_per_group(lengths[short])
+        extra, state_pages = needed - ends, self.paging.state_pages
+        count, starting = int(extra.sum()), rows[ends == 0] if state_pages else rows[:0]
         if count * self._groups + len(starting) * state_pages > self.pool.available:
             return False
         if len(starting):
             columns = np.tile(np.arange(state_pages), len(starting))
             self._place(starting.repeat(state_pages), columns, self.pool.take(len(columns)), [-1])
-        self._place(rows.repeat(extra), ranges(self.end[rows], extra), self.pool.take(count * self._groups))
-        self.end[rows] += extra
+        self._place(rows.repeat(extra), ranges(ends, extra), self.pool.take(count * self._groups))
+        self.end[rows] = needed
         return True
 
     def slide(self, rows: np.ndarray, positions: np.ndarray) -> None:
@@ -130,7 +131,7 @@ class PageTables:
         if unsent is not None:
             self._changed.append(unsent[0])
         indices, self._changed = np.concatenate(self._changed), []
-        return np.stack((indices, self.table.reshape(-1)[indices]))
+        return np.array((indices, self.table.take(indices)))
 
     def begin(self, row: int, length: int) -> None:
         """Give an empty row the length that its angles follow. Only rows with the same angles share pages."""
