@@ -10,6 +10,7 @@ import torch
 from autodeploy import EngineError, GuidedDecodingParams, OptionError, SamplingParams
 from autodeploy.runtime import sampler
 from autodeploy.runtime.grammar import Cursor, Masks
+from autodeploy.runtime.runner import Runner
 from support import vocabularies
 from support.engines import exactly, small_model, start, token_ids
 
@@ -82,6 +83,22 @@ def test_a_preempted_sequence_keeps_its_place_in_the_grammar(llm, monkeypatch):
     assert all(re.fullmatch(pattern, output.text) for output in outputs) and llm.stats().preemptions > before
 
 
+def test_steps_overlap_beside_a_grammar_and_give_the_same_tokens(llm, monkeypatch):
+    params, launch, earlier, overlapped = guided(GuidedDecodingParams(regex=REGEX), n=3), Runner.launch, [], []
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._engine, "limits", dataclasses.replace(llm._engine.limits, overlap=False))
+        expected = llm.generate("a", params).outputs
+
+    def spy(*arguments):
+        overlapped.append(bool(earlier) and earlier[-1].waited_s is None)
+        earlier.append(launch(*arguments))
+        return earlier[-1]
+
+    monkeypatch.setattr(Runner, "launch", spy)
+    assert llm.generate("a", params).outputs == expected
+    assert len(overlapped) > 5 and all(overlapped[1:])
+
+
 def test_a_guide_takes_the_likeliest_token_that_fits_and_no_bias_undoes_it(llm):
     ids = {digit: llm.tokenizer.convert_tokens_to_ids(digit) for digit in "0123"}
     params = guided(GuidedDecodingParams(regex="[0-2]"), temperature=0, logit_bias={ids["3"]: 1e9, ids["1"]: 1e3})
@@ -139,7 +156,7 @@ def chain(length):
         ({"regexp": "a"}, {}, "Did you mean 'regex'"),
         ({"regex": "a(?=b)"}, {}, "look-around"),
         ({"regex": r"[^\s\S]"}, {}, "no text can match"),
-        ({"regex": "((a{1000}){1000}){1000}"}, {}, "cannot be enforced"),
+        pytest.param({"regex": "((a{1000}){1000}){1000}"}, {}, "cannot be enforced", marks=pytest.mark.slow),
         ({"json": {"enum": [[1234567890123456789]]}}, {}, "would be rounded"),
         ({"regex": "a?" * 5000}, {}, "The limit is 8,192"),
         ({"regex": "\ud800"}, {}, "Unicode"),

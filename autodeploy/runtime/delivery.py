@@ -30,8 +30,9 @@ class Delivery:
         self._updated_s = np.zeros(num_rows)  # when a streamed row's reader was last woken; 0: not yet
         self._delivered_s = 0.0
         self._stop_ids = np.full((1, num_rows), NOT_FINITE)  # a column for each row: NumPy is slow along a short axis
-        self.processed: dict[Completion, Cursor | None] = {}
-        """The sequences with a grammar or Python logits processors that have started and not ended."""
+        self.cursors: dict[Completion, Cursor] = {}
+        self.processed: set[Completion] = set()
+        """Of the sequences that have started and not ended: those with a grammar, and those with logits processors."""
         self._masks: Masks | None = None
         self.changed: set[Request] = set()
         """Requests whose readers should be woken."""
@@ -49,8 +50,10 @@ class Delivery:
                 self._stop_ids[:count, row] = list(request.stop_ids)
             if params.stop and completion.text is None:
                 completion.text = request.new_text()
-            if (request.grammar or params.logits_processor) and completion not in self.processed:
-                self.processed[completion] = Cursor(request.grammar, len(request.prompt)) if request.grammar else None
+            if request.grammar and completion not in self.cursors:
+                self.cursors[completion] = Cursor(request.grammar, len(request.prompt))
+            if params.logits_processor:
+                self.processed.add(completion)
 
     def deliver(self, batch: Batch, tokens: np.ndarray, scores: np.ndarray | None) -> None:
         scheduler, sampled = self._scheduler, batch.num_sampled
@@ -129,7 +132,8 @@ class Delivery:
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         request, completion = sequence
         self._scheduler.remove(completion)
-        self.processed.pop(completion, None)
+        self.cursors.pop(completion, None)
+        self.processed.discard(completion)
         if reason == "cancelled" and completion.text is not None:
             completion.text.feed([], last=True, may_stop=False)
         completion.finish_reason = reason
@@ -147,18 +151,22 @@ class Delivery:
                 self._finish(Sequence(request, completion), "cancelled")
 
     def process_logits(self, batch: Batch, logits: Tensor, first_line_index: int) -> None:
-        """Edit one slice of a step's logits. Grammars go last, so that nothing can undo them."""
+        """Edit one slice of a step's logits. Grammars go last, so that nothing can undo them.
+
+        The step before has been delivered, which may have left some of this one's rows empty.
+        """
         rows = batch.pick_rows[: batch.num_sampled].tolist()
         if not first_line_index:
             self._fill_masks(rows, logits.device)
-        self._call_processors(rows[first_line_index : first_line_index + len(logits)], logits)
+        if self.processed:
+            self._call_processors(rows[first_line_index : first_line_index + len(logits)], logits)
         if self._masks:
             self._masks.apply(logits, first_line_index)
 
     def _fill_masks(self, rows: list[int], device: torch.device) -> None:
         scheduler, cursors = self._scheduler, {}
         for line, row in enumerate(rows):
-            if cursor := self.processed.get(scheduler.sequences[row].completion):
+            if (sequence := scheduler.sequences.get(row)) and (cursor := self.cursors.get(sequence.completion)):
                 cursor.advance(scheduler.tokens[row, : scheduler.known[row]])
                 cursors[line] = cursor
         if cursors or self._masks:

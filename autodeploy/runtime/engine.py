@@ -9,13 +9,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from autodeploy.errors import EngineError, first_line
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.delivery import Delivery
 from autodeploy.runtime.handle import wake
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.runner import Launched, Runner
-from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.scheduler import Batch, Scheduler
 from autodeploy.runtime.speculation.speculator import Speculator, Tally
 from autodeploy.runtime.streams import keep_if_device_is_lost
 
@@ -174,9 +176,9 @@ class Engine:
                 if self._failure is not None:
                     break
                 self._busy_since = started = time.monotonic()
-                # A Python logits processor reads its sequence's tokens, so none may be in flight. So does a drafter.
+                # A drafter needs every token. A logits processor may keep state, so no step of its may be voided.
                 pause = in_flight and (delivery.processed or (speculator and speculator.would_draft(in_flight.batch)))
-                launched = None if pause else self._launch(runner, None if in_flight else speculator)
+                launched = None if pause else self._launch(runner, in_flight)
                 if not self.limits.overlap or (speculator and speculator.is_verifying):
                     in_flight, launched = launched, None
                 waited_s = self._collect(in_flight) if in_flight else 0.0
@@ -203,7 +205,7 @@ class Engine:
                 self._announce()
             del message
 
-    def _launch(self, runner: Runner, drafting: Speculator | None) -> Launched | None:
+    def _launch(self, runner: Runner, in_flight: Launched | None) -> Launched | None:
         batch = self._scheduler.schedule()
         if unread := self._scheduler.sources.take_unread():
             runner.encode(unread)
@@ -215,21 +217,29 @@ class Engine:
             runner.sampler.seat(seated)
             if self._speculator:
                 self._speculator.seat(seated)
-        if drafting:
-            batch = drafting.extend(batch)
+        if self._speculator and in_flight is None:
+            batch = self._speculator.extend(batch)
         self._steps += 1
-        return runner.launch(
-            batch, functools.partial(self._delivery.process_logits, batch) if self._delivery.processed else None
-        )
+        edited = self._delivery.cursors or self._delivery.processed
+        return runner.launch(batch, functools.partial(self._edit, batch, in_flight) if edited else None)
+
+    def _edit(self, batch: Batch, in_flight: Launched | None, logits: Tensor, first_line: int) -> None:
+        """A grammar needs the previous step's token. By now the device has this step's body to run meanwhile."""
+        if in_flight:
+            self._collect(in_flight)
+        self._delivery.process_logits(batch, logits, first_line)
 
     def _collect(self, launched: Launched) -> float:
-        started = time.monotonic()
-        tokens, scores = launched.wait()
-        waited_s = time.monotonic() - started
-        if self._speculator and self._speculator.is_verifying:
-            return waited_s + self._speculator.deliver(launched.batch, tokens, scores, self._delivery)
-        self._delivery.deliver(launched.batch, tokens, scores)
-        return waited_s
+        """Deliver the step, unless that has been done. Returns how long it was waited for."""
+        if launched.waited_s is None:
+            started = time.monotonic()
+            tokens, scores = launched.wait()
+            launched.waited_s = time.monotonic() - started
+            if self._speculator and self._speculator.is_verifying:
+                launched.waited_s += self._speculator.deliver(launched.batch, tokens, scores, self._delivery)
+            else:
+                self._delivery.deliver(launched.batch, tokens, scores)
+        return launched.waited_s
 
     def _announce(self) -> None:
         if changed := self._delivery.changed:

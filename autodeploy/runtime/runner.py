@@ -33,6 +33,8 @@ class Launched:
     tokens: np.ndarray
     scores: np.ndarray | None
     done: Any
+    waited_s: float | None = None
+    """For the device. The engine sets it once it has delivered the step."""
 
     def wait(self) -> tuple[np.ndarray, np.ndarray | None]:
         """A token, and perhaps a line of scores, for each pick."""
