@@ -13,6 +13,7 @@ from autodeploy.runtime.sources import SourcePages
 from autodeploy.runtime.tables import PageTables, ranges, sparse_table
 
 _RESERVED_GROWTH = 128  # tokens that each running sequence can add before an admission may cost a preemption
+_WORTH_WAITING = 64  # tokens that another sequence is about to cache, for which one with its prompt starts a step later
 
 
 class Sequence(NamedTuple):
@@ -151,7 +152,9 @@ class Scheduler:
             return
         horizon = np.minimum(self.length[rows] + _RESERVED_GROWTH, self.limit[rows] - 1)
         promised = int(np.maximum(peak_pages(horizon) - tables.held(rows), 0).sum())
-        while self.num_waiting and self._free_rows and budget > 0:
+        reading = self._prompts_being_read(rows[self.length[rows] - self.cached[rows] > _WORTH_WAITING].tolist())
+        later: list[Sequence] = []  # their rows and pages are set aside, so that no other takes their place
+        while min(self.num_waiting, len(self._free_rows)) > len(later) and budget > 0:
             request, completion = self.waiting[0]
             if completion.finish_reason:
                 self.waiting.popleft()
@@ -159,12 +162,27 @@ class Scheduler:
             length = len(request.prompt) + len(completion.tokens)
             needed = peak_pages(min(length + _RESERVED_GROWTH, request.max_length - 1))
             if needed > tables.pool.available - promised:
-                return
+                break
             if request.source and not self.sources.fits(request.source, tables.pool.available - promised - needed):
-                return
+                break
+            if reading and _identity(request) in reading and not self.waiting[0].unscored:
+                later.append(self.waiting.popleft())
+                promised += needed
+                continue
             row = self._seat(self.waiting.popleft(), length)
             budget -= length - int(self.cached[row])
             promised += max(needed - tables.held(row), 0) if self.cached[row] else needed
+            reading |= self._prompts_being_read([row])
+        self.waiting.extendleft(reversed(later))
+
+    def _prompts_being_read(self, rows: list[int]) -> set[bytes]:
+        """Those that `rows` have yet to put enough of into pages that can be shared."""
+        size, found = self.tables.paging.page_size, set()
+        for row in rows if self.tables.reuses else ():
+            request = self.sequences[row].request
+            if (len(request.prompt) - 1) // size * size - self.cached[row] >= _WORTH_WAITING:
+                found.add(_identity(request))
+        return found
 
     def _seat(self, sequence: Sequence, length: int) -> int:
         request, completion = sequence
@@ -253,3 +271,7 @@ class Scheduler:
             if self.cached[row] >= unscored.stop:
                 del self._scoring[row]
         return np.flatnonzero((first[token_rows] <= positions) & (positions < end[token_rows]))
+
+
+def _identity(request: Request) -> bytes:
+    return (request.source.key if request.source else b"") + request.prompt.tobytes()

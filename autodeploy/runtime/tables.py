@@ -75,7 +75,7 @@ class PageTables:
     """
 
     def __init__(self, paging: Paging, num_pages: int, num_rows: int, max_seq_len: int, reuse: bool) -> None:
-        self.paging, self.pool, self._reuse = paging, PagePool(num_pages), reuse and not paging.state_pages
+        self.paging, self.pool, self.reuses = paging, PagePool(num_pages), reuse and not paging.state_pages
         self._groups = len(paging.windows)
         self._windowed = [(group, window) for group, window in enumerate(paging.windows) if window is not None]
         self.table = sparse_table(*paging.table_shape(num_rows, max_seq_len))
@@ -153,7 +153,7 @@ class PageTables:
     def adopt_prefix(self, row: int, tokens: np.ndarray) -> int:
         """Start an empty row with the cached pages of the longest prefix of `tokens`. Returns that length."""
         size = self.paging.page_size
-        if not self._reuse or len(tokens) < size:
+        if not self.reuses or len(tokens) < size:
             return 0
         count = len(self._hash(row, tokens))
         found = np.array([self.pool.find(self._keys(row, group, 0, count)) for group in range(self._groups)])
@@ -174,7 +174,7 @@ class PageTables:
     def publish(self, row: int, tokens: np.ndarray) -> None:
         """Let others find the row's full pages, which hold `tokens` or will before any later step runs."""
         end = len(tokens) // self.paging.page_size
-        if not self._reuse or end <= self._num_named[row]:
+        if not self.reuses or end <= self._num_named[row]:
             return
         self._hash(row, tokens)
         for group in range(self._groups):

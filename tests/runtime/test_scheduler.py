@@ -11,13 +11,14 @@ from support.engines import HASH_VOCAB, PATIENCE_S, HashEngine, exactly, token_i
 from support.workloads import assert_pages_conserved, random_request, run_random_workload
 
 
-@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 800, 40))])
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 792, 24))])
 def test_random_workloads(first_seed, monkeypatch):
     totals = np.zeros(2, int)
-    for seed in range(first_seed, first_seed + 40):
+    for seed in range(first_seed, first_seed + 24):
         print("seed", seed)
         # Short sequences are preempted only if admission leaves them little room to grow.
         monkeypatch.setattr("autodeploy.runtime.scheduler._RESERVED_GROWTH", [0, 0, 4, 128][seed % 4])
+        monkeypatch.setattr("autodeploy.runtime.scheduler._WORTH_WAITING", [1, 4, 64][seed % 3])
         stats = run_random_workload(seed)
         totals += stats.preemptions, stats.prefix_hit_tokens
     assert totals.all()
@@ -59,6 +60,19 @@ def test_a_next_turn_reuses_the_previous_output(reuse, cached):
         (second,) = rig.generate([[3, 4, 5, *first.outputs[0].token_ids, 6]], exactly(4))
         assert second.cached_tokens == cached
         rig.assert_greedy(second)
+
+
+@pytest.mark.parametrize(("reuse", "computed", "steps"), [(True, 2 * 81 + 4, 2), (False, 6 * 81, 1)])
+def test_equal_prompts_that_arrive_together_are_read_once(reuse, computed, steps):
+    limits = {"max_batch_size": 6, "max_num_tokens": 512, "max_seq_len": 128, "reuse_prefixes": reuse}
+    with HashEngine(num_pages=256, **limits) as rig:
+        counts = []
+        rig.on_step = lambda step: counts.append(len(step.rows))
+        results = rig.generate([[3] * 81, [4] * 81], exactly(1, n=3))
+        assert (sum(counts), len(counts)) == (computed, steps)
+        for result in results:
+            assert len({tuple(output.token_ids) for output in result.outputs}) == 1
+            rig.assert_greedy(result)
 
 
 def test_the_least_recently_used_pages_are_evicted_first():

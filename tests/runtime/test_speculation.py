@@ -72,7 +72,7 @@ def plain_output(params, prompt=PROMPT, **limits):
         return rig.generate([prompt], params)[0].outputs[0]
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 120), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 120), marks=pytest.mark.slow)], ids=str)
 def test_random_workloads(seeds, monkeypatch):
     totals = np.zeros(5, int)
     for seed in seeds:
