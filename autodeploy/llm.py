@@ -15,7 +15,6 @@ from autodeploy.compile.cache_dtype import with_cache_dtype
 from autodeploy.compile.kernels import flashinfer_is_ready
 from autodeploy.compile.model import CompiledModel
 from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
-from autodeploy.encoder_prompts import Sources
 from autodeploy.errors import OptionError
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelSource, open_weights
@@ -23,6 +22,7 @@ from autodeploy.frontend.tokenizer import render_chat
 from autodeploy.options import Options
 from autodeploy.progress import Phases, progress_bar
 from autodeploy.prompts import Intake, is_single
+from autodeploy.prompts.encoder import Sources
 from autodeploy.runtime.engine import Engine, Stats
 from autodeploy.runtime.handle import RequestHandle
 from autodeploy.runtime.params import SamplingParams

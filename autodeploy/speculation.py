@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
@@ -40,17 +42,40 @@ def start_speculation(target: CompiledModel, tokenizer: Any, options: Options, p
     if (config := options.speculative_config) is None:
         return None
     _require_support(target)
-    costs = Costs(step_cost(target, options.device), verifying_seconds(target, options.device))
     if config.decoding_type == "NGram":
+        costs = _costs(target, options)
         return Speculation(lambda scheduler, limits: Speculator(NGram(scheduler), scheduler, limits, costs))
+    with phases("Start the draft model"):
+        if (draft := choose_draft(target, tokenizer, options)) is None:
+            _log.warning("The draft model is too slow, beside the target, to save time here. It is not loaded.")
+            return None
+        with _blaming_the_draft():
+            return _start_draft(*draft, target, options)
+
+
+def choose_draft(
+    target: CompiledModel, tokenizer: Any, options: Options
+) -> tuple[CompiledModel, Checkpoint, Costs] | None:
+    """The draft model, compiled. None if there is none, or if it is too slow to save time."""
+    if (config := options.speculative_config) is None:
+        return None
+    _require_support(target)
+    if config.decoding_type == "NGram":
+        return None
+    with _blaming_the_draft():
+        draft, checkpoint = _compile_draft(target, tokenizer, options)
+    costs = _costs(target, options)._replace(draft=step_cost(draft, options.device))
+    return (draft, checkpoint, costs) if _can_save_time(costs, options.limits(target.max_seq_len)) else None
+
+
+def _costs(target: CompiledModel, options: Options) -> Costs:
+    return Costs(step_cost(target, options.device), verifying_seconds(target, options.device))
+
+
+@contextmanager
+def _blaming_the_draft() -> Iterator[None]:
     try:
-        with phases("Start the draft model"):
-            draft, checkpoint = _compile_draft(target, tokenizer, options)
-            costs = costs._replace(draft=step_cost(draft, options.device))
-            if not _can_save_time(costs, options.limits(target.max_seq_len)):
-                _log.warning("The draft model is too slow, beside the target, to save time here. It is not loaded.")
-                return None
-            return _start_draft(draft, checkpoint, target, options, costs)
+        yield
     except AutoDeployError as error:
         raise type(error)(f"The draft model: {error}") from error.__cause__
 
@@ -104,7 +129,7 @@ def _can_save_time(costs: Costs, limits: Limits) -> bool:
 
 
 def _start_draft(
-    draft: CompiledModel, checkpoint: Checkpoint, target: CompiledModel, options: Options, costs: Costs
+    draft: CompiledModel, checkpoint: Checkpoint, costs: Costs, target: CompiledModel, options: Options
 ) -> Speculation:
     """The two caches divide the memory that is meant for the cache, so that they hold as many tokens as each other."""
     free, weights = free_bytes(options.device), draft.weight_bytes + target.weight_bytes

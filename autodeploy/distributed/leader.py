@@ -33,7 +33,15 @@ from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.loading import load_weights
 from autodeploy.weights.recipes import as_stored
 
-_LEADERS_OWN = ("tokenizer", "transforms", "model_kwargs", "dtype", "device", "speculative_config", "verbose")
+_LEADERS_OWN = (
+    "tokenizer",
+    "transforms",
+    "model_kwargs",
+    "dtype",
+    "device",
+    "speculative_config",
+    "guided_decoding_backend",
+)
 
 
 def lead_or_follow(model: Any, options: Options, phases: Phases) -> "Leader":

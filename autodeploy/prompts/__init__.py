@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from autodeploy.encoder_prompts import Sources
 from autodeploy.errors import OptionError
 from autodeploy.frontend.info import ModelInfo
+from autodeploy.prompts.encoder import Sources
 from autodeploy.runtime.grammar import Grammar, GrammarCompiler
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.runtime.request import Request

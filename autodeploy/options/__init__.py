@@ -1,7 +1,5 @@
 """The options of `LLM`: their names, checks and defaults. docs/api.md describes each."""
 
-import dataclasses
-import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +9,9 @@ import torch
 
 from autodeploy.compile.model import Mesh
 from autodeploy.errors import OptionError
+from autodeploy.extras import require_extra
+from autodeploy.options.sections import CudaGraphConfig, KvCacheConfig, SpeculativeConfig, section
 from autodeploy.runtime.config import Limits
-from autodeploy.runtime.graphs import batch_sizes
 from autodeploy.validation import choice, flag, integer, number, require_known
 
 COMPILE_BACKENDS = ("torch-simple", "torch-compile", "torch-cudagraph", "torch-opt")
@@ -26,8 +25,6 @@ MAX_BATCH_SIZE = 16_384
 MAX_NUM_TOKENS = 262_144
 MAX_SEQ_LEN = 2**24
 MAX_WORLD_SIZE = 64
-MAX_DRAFT_LEN = 32
-MAX_DRAFTING_BATCH_SIZE = 128
 _FLAGS = (
     "skip_tokenizer_init",
     "trust_remote_code",
@@ -36,68 +33,6 @@ _FLAGS = (
     "compile_cache",
     "verbose",
 )
-
-
-@dataclass
-class KvCacheConfig:
-    free_gpu_memory_fraction: float = 0.9
-    max_tokens: int | None = None
-    tokens_per_block: int = 16
-    enable_block_reuse: bool = True
-    dtype: str = "auto"
-
-    def __post_init__(self) -> None:
-        number("free_gpu_memory_fraction", self.free_gpu_memory_fraction, 0, 1, above_low=True)
-        self.tokens_per_block = integer("tokens_per_block", self.tokens_per_block, 1, 1024)
-        flag("enable_block_reuse", self.enable_block_reuse)
-        if self.max_tokens is not None:
-            self.max_tokens = integer("The cache's max_tokens", self.max_tokens, self.tokens_per_block)
-        choice("cache dtype", self.dtype, ("auto", "fp8"))
-
-
-@dataclass
-class CudaGraphConfig:
-    batch_sizes: list[int] | None = None
-    max_batch_size: int | None = None
-    enable_padding: bool = True
-
-    def __post_init__(self) -> None:
-        if not flag("enable_padding", self.enable_padding):
-            raise OptionError("enable_padding=False is not supported: every step is padded to a graph's size.")
-
-    def sizes(self, limit: int) -> list[int]:
-        """Larger batches still replay a graph: that of the next token count."""
-        if self.max_batch_size is not None:
-            limit = min(limit, integer("The graphs' max_batch_size", self.max_batch_size, 1))
-        if self.batch_sizes is None:
-            return batch_sizes(limit)
-        if not isinstance(self.batch_sizes, list | tuple) or not self.batch_sizes:
-            raise OptionError(f"batch_sizes must be a list of integers, not {self.batch_sizes!r}.")
-        return sorted({min(integer("A graph's batch size", size, 1), limit) for size in self.batch_sizes})
-
-
-@dataclass
-class SpeculativeConfig:
-    decoding_type: str | None = None
-    max_draft_len: int | None = None
-    speculative_model: Any = None
-    max_concurrency: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.decoding_type is None:
-            raise OptionError("speculative_config needs a decoding_type: 'NGram' or 'DraftTarget'.")
-        has_model = choice("decoding_type", self.decoding_type, ("NGram", "DraftTarget")) == "DraftTarget"
-        if has_model and not isinstance(self.speculative_model, str | os.PathLike | torch.nn.Module):
-            raise OptionError(
-                "'DraftTarget' needs a speculative_model: an id, a folder or a transformers model, "
-                f"not {self.speculative_model!r:.60}."
-            )
-        if not has_model and self.speculative_model is not None:
-            raise OptionError("'NGram' uses no speculative_model. Remove it, or use decoding_type 'DraftTarget'.")
-        length = (5 if has_model else 7) if self.max_draft_len is None else self.max_draft_len
-        self.max_draft_len = integer("max_draft_len", length, 1, MAX_DRAFT_LEN)
-        if self.max_concurrency is not None:
-            self.max_concurrency = integer("max_concurrency", self.max_concurrency, 1, MAX_DRAFTING_BATCH_SIZE)
 
 
 @dataclass
@@ -151,6 +86,7 @@ class Options:
             choice("quantization", self.quantization, ("fp8",))
         if self.guided_decoding_backend is not None:
             choice("guided_decoding_backend", self.guided_decoding_backend, ("llguidance",))
+            require_extra("guided", "Structured output", "llguidance")
         self.model_kwargs = {} if self.model_kwargs is None else self.model_kwargs
         if not isinstance(self.model_kwargs, Mapping):
             raise OptionError(f"model_kwargs must be a dict of config fields, not {self.model_kwargs!r:.60}.")
@@ -179,7 +115,7 @@ class Options:
         )
         timeout_s = (120 if on_gpu else 3600) if self.step_timeout_s is None else self.step_timeout_s
         self.step_timeout_s = number("step_timeout_s", timeout_s, 0, 1e9, above_low=True)
-        self.kv_cache_config = _section("kv_cache_config", self.kv_cache_config, KvCacheConfig)
+        self.kv_cache_config = section("kv_cache_config", self.kv_cache_config, KvCacheConfig)
 
     def _choose_ranks(self, on_gpu: bool) -> None:
         """As in TensorRT-LLM, the sets of ranks that experts are dealt to lie within the tensor-parallel ranks."""
@@ -214,8 +150,8 @@ class Options:
         self.attn_backend = choice("attn_backend", kernels, ATTN_BACKENDS)
         if "flashinfer" in kernels and not on_gpu:
             raise OptionError(f"attn_backend={kernels!r} needs a CUDA device. Use 'torch'.")
-        if "flashinfer" in kernels and not importlib.util.find_spec("flashinfer"):
-            raise OptionError("FlashInfer is not installed. In the checkout, run: pip install '.[flashinfer]'")
+        if "flashinfer" in kernels:
+            require_extra("flashinfer", f"attn_backend={kernels!r}", "flashinfer")
         if kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
             raise OptionError("attn_backend='triton' needs a CUDA device. Use 'torch'.")
         can_capture = on_gpu and kernels != "torch"
@@ -230,11 +166,11 @@ class Options:
                 "an attn_backend other than 'torch'. Use 'torch-simple' or 'torch-compile'."
             )
         if self.uses_graphs or self.cuda_graph_config is not None:
-            self.cuda_graph_config = _section("cuda_graph_config", self.cuda_graph_config, CudaGraphConfig)
+            self.cuda_graph_config = section("cuda_graph_config", self.cuda_graph_config, CudaGraphConfig)
             self.cuda_graph_config.sizes(self.max_batch_size)
 
     def _choose_speculation(self, on_gpu: bool) -> None:
-        config = self.speculative_config = _section("speculative_config", self.speculative_config, SpeculativeConfig)
+        config = self.speculative_config = section("speculative_config", self.speculative_config, SpeculativeConfig)
         config.max_concurrency = min(config.max_concurrency or (32 if on_gpu else 8), self.max_batch_size)
         if self.max_num_tokens < 2:
             raise OptionError("speculative_config needs a max_num_tokens of at least 2: a token and a draft.")
@@ -272,15 +208,6 @@ class Options:
             max_draft_len=drafts.max_draft_len if drafts else 0,
             max_drafting_batch_size=drafts.max_concurrency if drafts else 0,
         )
-
-
-def _section(name: str, value: Any, kind: Any) -> Any:
-    if isinstance(value, kind):
-        return dataclasses.replace(value)
-    if not isinstance(value := {} if value is None else value, Mapping):
-        raise OptionError(f"{name} must be a dict or a {kind.__name__}, not {value!r:.60}.")
-    require_known(f"{name} key", value, kind)
-    return kind(**{key: item for key, item in value.items() if item is not None})
 
 
 def _device(name: Any) -> torch.device:
