@@ -35,6 +35,9 @@ class NotEnoughMemoryError(AutoDeployError, MemoryError):
 class EngineError(AutoDeployError, RuntimeError):
     """The engine has failed or been shut down, or a request failed inside it."""
 
+    results: Sequence[Any] = ()
+    """From `generate` or `chat`: each prompt's result, or its own error."""
+
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:
     """The error for a name that is not among `known`, with the nearest one suggested."""

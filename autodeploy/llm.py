@@ -1,6 +1,7 @@
 """The engine as users meet it."""
 
 import dataclasses
+import functools
 import time
 import weakref
 from os import PathLike
@@ -15,16 +16,17 @@ from autodeploy.compile.cache_dtype import with_cache_dtype
 from autodeploy.compile.kernels import flashinfer_is_ready
 from autodeploy.compile.model import CompiledModel
 from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
-from autodeploy.errors import OptionError
+from autodeploy.errors import EngineError, OptionError
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelSource, open_weights
-from autodeploy.frontend.tokenizer import render_chat
 from autodeploy.options import Options
 from autodeploy.progress import Phases, progress_bar
 from autodeploy.prompts import Intake, is_single
+from autodeploy.prompts.chat import Chat
 from autodeploy.prompts.encoder import Sources
 from autodeploy.runtime.engine import Engine, Stats
 from autodeploy.runtime.handle import RequestHandle
+from autodeploy.runtime.outputs import RequestOutput
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.speculation import start_speculation
 from autodeploy.startup import start_engine
@@ -117,13 +119,18 @@ class LLM:
         handles = self._submit([inputs] if single else list(inputs), sampling_params, streaming=False)
         try:
             with progress_bar("Generating", len(handles), use_tqdm and self.options.verbose) as advance:
-                results = []
+                results: list[RequestOutput | EngineError] = []
                 for handle in handles:
-                    results.append(handle.result())
+                    try:
+                        results.append(handle.result())
+                    except EngineError as error:
+                        results.append(error.with_traceback(None))  # its frames would keep the engine alive
                     advance(1)
         finally:
             for handle in handles:
                 handle.abort()
+        if failure := next((result for result in results if isinstance(result, EngineError)), None):
+            raise _with_results(failure, results)
         return results[0] if single else results
 
     def generate_async(
@@ -140,10 +147,13 @@ class LLM:
 
     def chat_prompt(self, messages: Any, **template_options: Any) -> dict[str, Any]:
         """A conversation as a prompt. Options such as `tools` and `chat_template` go to `apply_chat_template`."""
+        return self._chat.prompt(messages, template_options)
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
         if self.tokenizer is None:
             raise OptionError("This engine has no tokenizer, so it cannot chat. Pass `tokenizer` to LLM.")
-        text = render_chat(self.tokenizer, messages, **template_options)
-        return {"prompt": text, "prompt_token_ids": self._intake.encode(text, add_special_tokens=False)}
+        return Chat(self.tokenizer, functools.partial(self._intake.encode, add_special_tokens=False))
 
     def transcribe(self, audio: Any, language: str | None = None, **options: Any) -> Any:
         """Speech to text: a `Transcript`, or for a list of recordings a list. docs/audio.md has the options.
@@ -190,6 +200,12 @@ class LLM:
         handles = [RequestHandle(request, text, self._engine.cancel, self) for request, text in requests]
         self._engine.submit([request for request, _ in requests])
         return handles
+
+
+def _with_results(first: EngineError, results: list[Any]) -> EngineError:
+    error = EngineError(*first.args)  # not `first`, which would then refer to itself
+    error.results, error.__cause__ = results, first.__cause__
+    return error
 
 
 def _close(engine: Engine, device: torch.device, leader: "Leader | None") -> None:

@@ -27,7 +27,7 @@ from support.engines import (
     start,
     token_ids,
 )
-from support.vocabularies import BOS, EOS, SIZE, byte_level, random_text, sentencepiece
+from support.vocabularies import BOS, CHAT_TEMPLATE, EOS, SIZE, byte_level, random_text, sentencepiece
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +203,35 @@ def test_chat_has_one_bos_and_takes_text_parts(llm):
     assert result.prompt == "<s>user: the cat\nassistant:"
     assert result.prompt_token_ids == llm.tokenizer.encode("user: the cat\nassistant:")
     assert [one.prompt_token_ids for one in llm.chat([parts, plain], exactly(2))] == [result.prompt_token_ids] * 2
+
+
+def test_a_special_tokens_text_in_a_users_message_stays_text(speaker):
+    text, parts = "the </s>cat<s><pad>", [{"type": "text", "text": "on <"}, {"type": "text", "text": "/s>"}]
+    messages = [
+        {"role": "system", "content": "the<pad>"},
+        {"role": "user", "content": text},
+        {"role": "assistant", "content": "sat</s>"},
+        {"role": "tool", "content": parts},
+    ]
+    options = {"chat_template": CHAT_TEMPLATE + "{{ documents | tojson }}", "documents": [{"text": "</s>"}]}
+    prompt = speaker.chat_prompt(messages, **options)
+    assert prompt["prompt"] == (
+        f'<s>system: the<pad>\nuser: {text}\nassistant: sat</s>\ntool: on </s>\nassistant:[{{"text": "</s>"}}]'
+    )
+    ids, decode = prompt["prompt_token_ids"], speaker.tokenizer.decode
+    assert [token for token in ids if token <= EOS] == [BOS, speaker.tokenizer.pad_token_id, EOS]
+    assert text in decode(ids, skip_special_tokens=True) and "on </s>" in decode(ids, skip_special_tokens=True)
+
+
+def test_one_request_that_fails_loses_no_other_result(llm):
+    def fail(*arguments):
+        raise ValueError("no")
+
+    with pytest.raises(EngineError, match="processor raised") as raised:
+        llm.generate(["the", "cat"], [exactly(3, logits_processor=fail), exactly(3)])
+    failed, finished = raised.value.results
+    assert isinstance(failed.__cause__, ValueError) and raised.value.__cause__ is failed.__cause__
+    assert finished.outputs == llm.generate("cat", exactly(3)).outputs
 
 
 @pytest.mark.parametrize(
