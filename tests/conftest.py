@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import signal
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,6 +11,28 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts backg
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+    if find_spec("triton"):
+        from support import interpreter
+
+        interpreter.skip_idle_work()
+        interpreter.keep_comparisons_boolean()
+
+
+def pytest_configure(config):
+    gc.set_threshold(50_000)  # importing and tracing make millions of objects, and little garbage
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"  # keeps a file's tests, and so its engines, on one worker
+    if count := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):  # threads beyond the cores only spin
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), os.cpu_count() // count)))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_collection_modifyitems(items):
