@@ -158,7 +158,7 @@ def paged_attention(
     blocks = decode_blocks(layout, q.element_size(), target, k_cache.element_size() == 1)
     assert blocks is not None
     wanted = cdiv(4 * target.multiprocessors, layout.kv_heads)
-    cut = Cut(group, layout.page_size, layout.window, layout.chunked, blocks.keys, wanted)
+    cut = Cut(group, layout.page_size, layout.window, layout.chunked, blocks.keys, wanted, 2 + (layout.key_block <= 64))
     plans: dict[Any, Any] = step.plans if isinstance(step, PlannedStep) else {}
     if is_new := cut not in plans:
         plans[cut] = cut_contexts(launch, Step(*step), cut)

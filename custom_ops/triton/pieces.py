@@ -33,6 +33,8 @@ class Cut(NamedTuple):
     block_keys: int
     wanted: int
     """The pieces that fill the GPU."""
+    depth: int = 2
+    """It can hold this many times as many at once."""
 
 
 @triton.jit
@@ -55,6 +57,7 @@ def _cut(
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     BT: tl.constexpr,
+    DEPTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     index, count = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK), tl.load(counts).to(tl.int32)
@@ -65,7 +68,7 @@ def _cut(
         total = tl.sum(lengths)
         # Long pieces cost less to start and to combine, but would run alone at the end: the last ones are short.
         later = total - tl.cumsum(lengths, 0) + lengths // 2
-        size = tl.minimum(tl.maximum(later // (2 * wanted), _LEAST_KEYS), _MOST_KEYS)
+        size = tl.minimum(tl.maximum(later // (DEPTH * wanted), _LEAST_KEYS), _MOST_KEYS)
         size = tl.where(total // wanted <= _ONE_WAVE_KEYS, total // wanted, size)
         size = tl.cdiv(tl.maximum(size, total // (room - count) + 1), BT) * BT
         shares = tl.minimum(tl.maximum((lengths + size // 2) // size, 1), _MAX_PIECES).to(tl.int32)[None, :]
@@ -91,5 +94,5 @@ def cut_contexts(launch: Launcher, step: Step, cut: Cut) -> Tensor:
     pieces = table.new_empty((room, FIELDS.value), dtype=torch.int32)
     tensors = (pieces, table, step.positions, step.rows, step.counts)
     sizes = {"PAGE": cut.page_size, "WINDOW": cut.window, "CHUNKED": cut.chunked, "BT": cut.block_keys}
-    launch(_cut, (cdiv(room, _BLOCK.value),), *tensors, table.shape[1], room, cut.wanted, **sizes)
+    launch(_cut, (cdiv(room, _BLOCK.value),), *tensors, table.shape[1], room, cut.wanted, DEPTH=cut.depth, **sizes)
     return pieces

@@ -15,6 +15,7 @@ from autodeploy.custom_ops.triton.packed import Matrix
 
 _TILE, _DEPTH_BYTES, _STAGES = 128, 128, 4
 _SHARED_MEMORY = 230_000
+_LEAST_FILL = 0.72  # of its waves of tiles. Below this, cuBLAS gains more from tiles that fit the tokens.
 
 
 @triton.jit
@@ -88,7 +89,9 @@ def suits_resident(x: Tensor, outputs: int, width: int, target: Target) -> bool:
     aligned = x.shape[1] * x.element_size() % 16 == 0 and width % 8 == 0 and x.storage_offset() % 8 == 0
     tiles = power_of_2(len(x)) // _TILE * cdiv(outputs, 2 * _TILE)
     least_tokens, least_share = (_TILE // 2, 0.5) if x.element_size() == 1 else (_TILE, 0.9)
-    return bool(able and aligned and len(x) > least_tokens and tiles >= least_share * target.multiprocessors)
+    waves = cdiv(cdiv(len(x), _TILE) * cdiv(outputs, 2 * _TILE), target.multiprocessors)
+    full = x.element_size() == 1 or len(x) * outputs >= _LEAST_FILL * waves * target.multiprocessors * 2 * _TILE**2
+    return bool(able and aligned and full and len(x) > least_tokens and tiles >= least_share * target.multiprocessors)
 
 
 def resident(
