@@ -135,12 +135,11 @@ def gemv(
     norm_weight: Tensor | None = None,
     norm_eps: float | None = None,
     experts: Tensor | None = None,
-    strip: Strip | None = None,
 ) -> None:
     """Contiguous matrices: each line of `out` from its line of `x`, and with `experts`, from that expert's weight."""
     (lines, width), (outputs, inputs) = out.shape, weight.shape[-2:]
     (codes, scales, zeros), form = operands(weight, launch.target)
-    rows, depth, warps, lines_ahead = strip or choose_strip(outputs, inputs, form)
+    rows, depth, warps, lines_ahead = choose_strip(outputs, inputs, form)
     sizes = {"N": width, "K": inputs, "CHOICES": lines // len(x), "BN": rows, "BK": depth, "num_warps": warps}
     options = (
         sizes | activation_constants(activation) | {"NORM": norm_eps is not None, "Q": form, "PREFETCH": lines_ahead}
@@ -196,11 +195,10 @@ def mix_gemv(
     residual: Tensor | None,
     experts: Tensor,
     shares: Tensor,
-    strip: Strip | None = None,
 ) -> None:
     """For each token, the sum of its experts' products, each with its own line of `x` and weighted by its share."""
     (tokens, choices), (_, outputs, inputs) = experts.shape, weight.shape
-    rows, depth, warps, _ = strip or Strip(2, max(32, min(power_of_2(inputs), 2048 // power_of_2(choices))), 4)
+    rows, depth, warps = 2, max(32, min(power_of_2(inputs), 2048 // power_of_2(choices))), 4
     sizes = {"N": outputs, "K": inputs, "CHOICES": choices, "BC": power_of_2(choices), "BN": rows, "BK": depth}
     tensors = (x, weight, bias, residual, experts, shares, out)
     launch(_mix_gemv, (cdiv(outputs, rows), tokens), *tensors, num_warps=warps, **sizes)

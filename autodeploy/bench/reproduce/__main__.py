@@ -14,6 +14,7 @@
     startup   process start to first token, cold and warm, on a checkpoint that it writes (llama-3.1-8b: 16 GB)
     host      the host's time per decode step at 2,000 running, with and without 100,000 waiting (llama-3.2-1b)
     sampling  `short` and `batch-1` with each option of sampling, against greedy (qwen3-0.6b)
+    serving   streams through `autodeploy serve` against in process, and with a JSON schema (llama-3.1-8b, qwen3-0.6b)
     soak      100,000 varied requests, a fifth of them cancelled (qwen3-0.6b)
     quality   the perplexity with FP8 weights, activations and cache (SmolLM2-360M-Instruct, from the Hub)
     speech    audio seconds per second through `LLM.transcribe`, and the memory of long audio (whisper-large-v3-turbo)
@@ -46,6 +47,7 @@ from autodeploy.bench.reproduce import (
     host,
     perplexity,
     rates,
+    serving,
     soak,
     speculation,
     speech,
@@ -72,6 +74,7 @@ SECTIONS = {
     "startup": Section(starts.measure, starts.COLUMNS, ("llama-3.1-8b",)),
     "host": Section(host.measure, host.COLUMNS, ("llama-3.2-1b",)),
     "sampling": Section(features.measure, features.COLUMNS, ("qwen3-0.6b",)),
+    "serving": Section(serving.measure, serving.COLUMNS, serving.MODELS),
     "soak": Section(soak.measure, soak.COLUMNS, ("qwen3-0.6b",)),
     "quality": Section(perplexity.measure, perplexity.COLUMNS, ("HuggingFaceTB/SmolLM2-360M-Instruct",)),
     "speech": Section(speech.measure, speech.COLUMNS, speech.MODELS),
