@@ -82,8 +82,8 @@ class FlashInferKernels(TritonKernels):
         self._planner.load_modules()
         return self._planner
 
-    def are_built(self, model: CompiledModel) -> bool:
-        return self._flashinfer.are_built(self._kinds(model))
+    def are_ready(self, model: CompiledModel) -> bool:
+        return self._flashinfer.is_proven_release() and self._flashinfer.are_built(self._kinds(model))
 
     def _kinds(self, model: CompiledModel) -> list[Any]:
         return list(dict.fromkeys(self._flashinfer.Kind.of(_specs(node)) for node in _attentions(model)))
@@ -108,7 +108,7 @@ def flashinfer_is_ready(model: CompiledModel, device: torch.device) -> bool:
     if not layers or model.cache_layout.dtype == FP8 or any(map(kernels.refusal, layers)):
         return False
     try:
-        return kernels.are_built(model)
+        return kernels.are_ready(model)
     except Exception as error:  # the user did not ask for it, so a broken install must not stop the engine
         _log.warning("FlashInfer is installed but does not load, so long prompts use Triton: %s", first_line(error))
         return False

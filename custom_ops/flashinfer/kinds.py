@@ -1,11 +1,13 @@
 """Which attention layers FlashInfer can run, and which of its modules each needs."""
 
+import importlib.metadata
 import subprocess
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+_PROVEN_RELEASE = "0.6.18"
 _HEAD_SIZES = (64, 128, 256)
 _HANDLED = {"q", "k", "v", "k_cache", "v_cache", "step", "group", "scale", "window", "softcap"}
 _APPLIED_BEFORE = {"cos_table", "sin_table", "interleaved", "q_norm", "k_norm", "norm_eps"}
@@ -41,6 +43,11 @@ def unsupported(args: dict[str, Any]) -> str | None:
         return f"FlashInfer takes a positive scale, not {kind.scale}"
     others = (name for name, value in args.items() if name not in _HANDLED | _APPLIED_BEFORE and value is not None)
     return next((f"our use of FlashInfer does not cover `{name}`" for name in others), None)
+
+
+def is_proven_release() -> bool:
+    """Whether the installed one has been compared with the reference. Its plans change much between releases."""
+    return importlib.metadata.version("flashinfer-python").startswith(_PROVEN_RELEASE)
 
 
 def are_built(kinds: Iterable[Kind]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from autodeploy import UnsupportedModelError
 from autodeploy import custom_ops as ops
 from autodeploy.check import check
-from autodeploy.custom_ops.flashinfer import Kind, Planner, Sizes, unsupported
+from autodeploy.custom_ops.flashinfer import Kind, Planner, Sizes, is_proven_release, unsupported
 from autodeploy.custom_ops.flashinfer.planner import Runs
 from autodeploy.custom_ops.triton import KERNELS, Launcher
 from autodeploy.custom_ops.triton.attention import Delegate
@@ -72,6 +72,12 @@ def test_only_long_prompts_are_worth_delegating(runs, long):
 def test_what_it_cannot_run_has_a_reason(dtype, size, extra, reason):
     args = dict.fromkeys("qkv", torch.empty(1, 1, 1, size, dtype=dtype)) | {"group": 0, "scale": 1.0}
     assert reason in unsupported(args | extra)
+
+
+@pytest.mark.parametrize(("version", "proven"), [("0.6.18.post1", True), ("0.7.8", False)])
+def test_only_a_release_that_has_been_run_is_a_default(version, proven, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"flashinfer-python": version}.get)
+    assert is_proven_release() == proven
 
 
 @pytest.mark.gpu
