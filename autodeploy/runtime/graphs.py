@@ -15,7 +15,7 @@ def _ladder(limit: int, first: int, stride: Callable[[int], int]) -> list[int]:
 
 def batch_sizes(limit: int) -> list[int]:
     """Padding is almost free while reading the weights bounds a step, and under an eighth once arithmetic does."""
-    return _ladder(limit, 1, lambda octave: octave if octave < 16 else min(octave // 2, max(64, octave // 8)))
+    return _ladder(limit, 1, lambda octave: octave if octave < 16 else min(octave // 2, max(16, octave // 8)))
 
 
 def token_counts(limit: int) -> list[int]:
