@@ -140,7 +140,9 @@ def _load(
 
         if not on_gpu:
             finish_loading()
-        runner = peers.runner(lower(model, weights, connected, device, options.uses_compile), limits, planner)
+        with nullcontext() if on_gpu else phases("Pack the weights"):
+            program = lower(model, weights, connected, device, options.uses_compile)
+        runner = peers.runner(program, limits, planner)
         if on_gpu or options.uses_compile:
             in_parallel = isinstance(kernels, TritonKernels) and on_gpu
             with phases("Compile the kernels"), kernels.launcher.compiling() if in_parallel else nullcontext():  # type: ignore[attr-defined]

@@ -1,5 +1,7 @@
 """The `autodeploy` command. A command imports torch only when it runs, so that help is instant."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -12,6 +14,8 @@ from autodeploy.cli.generate import generate
 from autodeploy.cli.serve import serve
 from autodeploy.cli.transcribe import transcribe
 from autodeploy.errors import AutoDeployError
+
+_GC_THRESHOLD = 50_000  # at the default, collecting takes an eighth of a compilation
 
 app = typer.Typer(
     help="Compile a Hugging Face model into a fast inference engine. `autodeploy MODEL` is short for `generate`.",
@@ -33,6 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments == ["--version"]:
         print(f"autodeploy {__version__}")
         return
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)  # or the exit would walk all of torch's objects, several times
     command = typer.main.get_command(app)
     if arguments and arguments[0] not in (*command.commands, "-h", "--help"):  # type: ignore[attr-defined]
         arguments = ["generate", *arguments]

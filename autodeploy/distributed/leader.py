@@ -55,7 +55,7 @@ def lead_or_follow(model: Any, options: Options, phases: Phases) -> "Leader":
     if job.rank == 0:
         with phases("Meet the other ranks"):
             return Leader(options, job)
-    link = torchrun.call_leader(job, timeout_s)
+    link = torchrun.call_leader(job, size, timeout_s)
     dismissed = exit_with_leader(link, job.rank)
     follow(link, Seat(job.rank, job.local_rank, job.local_size, model), lambda: job.store, dismissed.set)
     raise SystemExit(0)

@@ -58,7 +58,7 @@ def await_workers(job: Job, world_size: int, timeout_s: float) -> tuple[Crew, li
     with socket.create_server(
         (host, 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
     ) as door:
-        job.store.set("leader", json.dumps([host, door.getsockname()[1], token]))
+        job.store.set("leader", json.dumps([door.getsockname()[1], token]))
         while wanted:
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise late_error(sorted({rank for rank, _ in wanted.values()}), "join", timeout_s)
@@ -80,12 +80,13 @@ def await_workers(job: Job, world_size: int, timeout_s: float) -> tuple[Crew, li
     return Crew(links, {}, timeout_s), addresses
 
 
-def call_leader(job: Job, timeout_s: float) -> Link:
+def call_leader(job: Job, world_size: int, timeout_s: float) -> Link:
+    """Anyone who reaches torchrun's store can write to it, so it does not get to say which host the leader is on."""
     try:
-        host, port, token = json.loads(job.store.get("leader"))
+        port, token = json.loads(job.store.get("leader"))
     except RuntimeError:
         raise late_error([0], "join", timeout_s) from None
-    ends, host = [], host or os.environ["MASTER_ADDR"]
+    ends, host = [], LOOPBACK if job.local_size == world_size else os.environ["MASTER_ADDR"]
     try:
         for index in (0, 1):
             ends.append(_tuned(socket.create_connection((host, port), timeout_s)))

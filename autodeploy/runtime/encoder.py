@@ -12,7 +12,7 @@ from autodeploy.runtime.config import Limits, Program
 from autodeploy.runtime.graphs import token_counts
 from autodeploy.runtime.sources import EncoderInput, Unread
 from autodeploy.runtime.tables import ranges
-from autodeploy.runtime.transfer import upload
+from autodeploy.runtime.transfer import aligned_bounds, upload
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,10 @@ class Encoder:
         return [x for x in self.sizes if self._info.features or x.tokens.bit_count() == 1 or x == self.sizes[-1]]
 
     def _bounds(self, tokens: int) -> list[tuple[int, int]]:
-        """Of slots, ids, positions and spans, each on a 16-byte boundary."""
+        """Of slots, ids, positions and spans."""
         texts = 0 if self._info.features else tokens
         spans = min(texts, self._limits.max_batch_size + texts // SPAN_TOKENS)
-        bounds, start = [], 0
-        for size in (self._groups * tokens, texts, texts, 4 * spans):
-            bounds.append((start, start + size))
-            start += size + size % 2
-        return bounds
+        return aligned_bounds((self._groups * tokens, texts, texts, 4 * spans))
 
     def stage(self, unread: Sequence[Unread]) -> Encoding:
         lengths = np.array([source.length for source, _ in unread])

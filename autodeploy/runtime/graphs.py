@@ -25,7 +25,7 @@ def token_counts(limit: int) -> list[int]:
 class Graphs:
     """Graphs that share one memory pool. A result is valid until the next replay of any of them."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
 

@@ -131,7 +131,7 @@ class Runner:
 
     def capture(self, on_progress: Callable[[int], None] = lambda count: None) -> None:
         with self.on_device():
-            self._graphs = Graphs(self._program.device)
+            self._graphs = Graphs()
             for key, function in self.plan().items():
                 if self._prepare(key):
                     self._graphs.capture(key, function)

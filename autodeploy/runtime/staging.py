@@ -10,6 +10,7 @@ from autodeploy.custom_ops.step import SCRATCH_ROW, TILE_TOKENS
 from autodeploy.runtime.config import Limits
 from autodeploy.runtime.scheduler import Batch
 from autodeploy.runtime.tables import ranges
+from autodeploy.runtime.transfer import aligned_bounds
 
 assert SCRATCH_ROW == 0, "padding is written as zeros"
 
@@ -50,11 +51,7 @@ class Staging:
     def _bounds(self, shape: Shape) -> list[tuple[int, int]]:
         tokens, limits = shape.tokens, self._limits
         tiles = min(tokens, limits.max_batch_size + tokens // TILE_TOKENS) if shape.mixed else 0
-        bounds, start = [], self._middle
-        for size in (2, tokens, tokens, tokens, min(tokens, limits.max_logit_rows), 2 * tiles):
-            bounds.append((start, start + size))
-            start += size + size % 2  # 16-byte alignment, or kernels would compile once more
-        return bounds
+        return aligned_bounds((2, tokens, tokens, tokens, min(tokens, limits.max_logit_rows), 2 * tiles), self._middle)
 
     def _fields(self, buffer: Any, shape: Shape) -> Fields:
         *flat, tiles = (buffer[start:end] for start, end in self._bounds(shape))

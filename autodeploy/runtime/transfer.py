@@ -1,5 +1,7 @@
 """Copies to and from the device that never wait for it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -8,6 +10,15 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """A copy from pageable memory would wait for the running step. torch reuses a pinned block only once it is read."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def aligned_bounds(sizes: Iterable[int], start: int = 0) -> list[tuple[int, int]]:
+    """Of runs in one int64 buffer, each on a 16-byte boundary. On any other, kernels would compile once more."""
+    bounds = []
+    for size in sizes:
+        bounds.append((start, start + size))
+        start += size + size % 2
+    return bounds
 
 
 class Downloads:
