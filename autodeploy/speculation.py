@@ -131,7 +131,26 @@ def _can_save_time(costs: Costs, limits: Limits) -> bool:
 def _start_draft(
     draft: CompiledModel, checkpoint: Checkpoint, costs: Costs, target: CompiledModel, options: Options
 ) -> Speculation:
-    """The two caches divide the memory that is meant for the cache, so that they hold as many tokens as each other."""
+    room = free_bytes(options.device) - draft.weight_bytes - target.weight_bytes
+    own_options = draft_options(draft, target, options)
+    runner, own_limits, paging, num_pages = start_runner(draft, checkpoint, own_options, Phases(False), Peers())
+    rows = own_limits.max_batch_size + 1
+    tables = PageTables(paging, num_pages, rows, own_limits.max_seq_len, own_limits.reuse_prefixes)
+    drafter = functools.partial(DraftModel, runner, tables, own_limits, draft.info.vocab_size)
+
+    def speculator(scheduler: Scheduler, limits: Limits) -> Speculator:
+        return Speculator(drafter(scheduler, costs), scheduler, limits, costs)
+
+    taken = num_pages * draft.cache_layout.page_bytes(own_limits.page_size) / room
+    fraction = options.kv_cache_config.free_gpu_memory_fraction
+    return Speculation(speculator, max(1 - taken / fraction, math.ulp(1)) / (1 - taken))
+
+
+def draft_options(draft: CompiledModel, target: CompiledModel, options: Options) -> Options:
+    """On one rank, whole, and with room for the sequences that it can draft for at once.
+
+    The two caches divide the memory that is meant for the cache, so that they hold as many tokens as each other.
+    """
     free, weights = free_bytes(options.device), draft.weight_bytes + target.weight_bytes
     if weights >= free:
         raise NotEnoughMemoryError(
@@ -140,25 +159,8 @@ def _start_draft(
         )
     own, theirs = (len(x.cache_layout.windows) * x.cache_layout.token_bytes for x in (draft, target))
     share = own / (own + theirs) * (free - weights) / (free - draft.weight_bytes)
-    runner, own_limits, paging, num_pages = start_runner(
-        draft, checkpoint, with_memory_share(_draft_options(options), share), Phases(False), Peers()
-    )
-    rows = own_limits.max_batch_size + 1
-    tables = PageTables(paging, num_pages, rows, own_limits.max_seq_len, own_limits.reuse_prefixes)
-    drafter = functools.partial(DraftModel, runner, tables, own_limits, draft.info.vocab_size)
-
-    def speculator(scheduler: Scheduler, limits: Limits) -> Speculator:
-        return Speculator(drafter(scheduler, costs), scheduler, limits, costs)
-
-    taken = num_pages * draft.cache_layout.page_bytes(own_limits.page_size) / (free - weights)
-    fraction = options.kv_cache_config.free_gpu_memory_fraction
-    return Speculation(speculator, max(1 - taken / fraction, math.ulp(1)) / (1 - taken))
-
-
-def _draft_options(options: Options) -> Options:
-    """On one rank, whole, and with room for the sequences that it can draft for at once."""
     return dataclasses.replace(
-        options,
+        with_memory_share(options, share),
         speculative_config=None,
         max_batch_size=options.speculative_config.max_concurrency,
         max_num_tokens=min(options.max_num_tokens, _DRAFT_STEP_TOKENS),
