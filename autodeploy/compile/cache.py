@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from autodeploy.compile import storage
 from autodeploy.compile.model import ONE_RANK, CompiledModel, Mesh
 from autodeploy.frontend.edits import transformers_is_patched
 from autodeploy.frontend.info import CONFIG_FILES, ModelSource
+from autodeploy.frontend.isolation import isolated
 from autodeploy.progress import Phases
-from autodeploy.weights.checkpoint import Checkpoint, inspected_values
+from autodeploy.weights.checkpoint import Checkpoint, inspected_values, read_json
 
 _COMPILER = ("compile", "custom_ops", "frontend", "transforms", "transforms/sharding", "weights")
 _log = logging.getLogger("autodeploy")
@@ -49,21 +50,23 @@ def compile_models(
             if all(model.code_stamps == stamps(model.code_stamps) for model in models):
                 return models
 
-    with phases("Export the graph"):
-        # Imported here, so that a warm start never loads the passes or transformers' modelling code.
-        from autodeploy.compile.pipeline import compile_exported, plan_passes
-        from autodeploy.frontend.export import export_source
+    with isolated():
+        with phases("Export the graph"):
+            # Imported here, so that a warm start never loads the passes or transformers' modelling code.
+            from autodeploy.compile.pipeline import compile_exported, plan_passes
+            from autodeploy.frontend.export import export_source
 
-        plan_passes(transforms, 1)  # a mistake in it should not wait for the export
-        exported = export_source(source, checkpoint, max_seq_len)
-    with phases("Run the passes"):
-        if verify:
-            exported.fill(checkpoint)
-        models = compile_exported(exported, transforms, verify, mesh, quantization=source.quantization)
-        for model in models:
-            model.code_stamps = stamps(exported.code_files)
-        for model, path in zip(models, paths, strict=False):
-            store(path, functools.partial(storage.save, model))
+            plan_passes(transforms, 1)  # a mistake in it should not wait for the export
+            exported = export_source(source, checkpoint, max_seq_len)
+        with phases("Run the passes"):
+            if verify:
+                exported.fill(checkpoint)
+            models = compile_exported(exported, transforms, verify, mesh, quantization=source.quantization)
+            code_stamps = stamps(exported.code_files)
+            for model in models:
+                model.code_stamps = code_stamps
+            for model, path in zip(models, paths, strict=False):
+                store(path, functools.partial(storage.save, model))
     return models
 
 
@@ -73,7 +76,9 @@ def stamps(files: Any) -> dict[str, str]:
 
 def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, settings: Any) -> str | None:
     """A digest of all that shapes the result. None when the user's own code does, since that can change unseen."""
-    if source.folder is None or source.trust_remote_code or transformers_is_patched():
+    if source.folder is None or source.trust_remote_code:
+        return None
+    if transformers_is_patched(read_json(source.folder / "config.json").get("model_type")):
         return None
     try:
         options = json.dumps([source.model_kwargs, source.quantization, settings], sort_keys=True)
@@ -81,8 +86,10 @@ def _key(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int | None, s
         return None
     files = [file for name in CONFIG_FILES if (file := source.folder / name).is_file()]
     tensors = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in checkpoint.items())
-    facts = (torch.__version__, version("transformers"), options, source.dtype, source.random_weights, max_seq_len)
-    contents = [source_digest(_COMPILER), *(file.read_bytes() for file in files)]
+    installed = distribution("transformers")  # by its place too, since `code_stamps` are of one installation's files
+    libraries = (torch.__version__, torch.get_default_dtype(), installed.version, str(installed.locate_file("")))
+    facts = (libraries, options, source.dtype, source.random_weights, max_seq_len)
+    contents = [source_digest(_COMPILER), *((file.name, file.read_bytes()) for file in files)]
     return hashlib.sha256(repr((facts, tensors, inspected_values(checkpoint), contents)).encode()).hexdigest()[:32]
 
 

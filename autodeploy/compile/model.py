@@ -47,7 +47,7 @@ class CompiledModel:
     info: ModelInfo
     max_seq_len: int
     code_stamps: dict[str, str] = field(default_factory=dict)
-    """A digest of each source file that defines one of the model's modules."""
+    """A digest of each source file that the graphs came from."""
     encoder: Graph | None = None
     """`(*inputs, caches, spans, slots)`: it leaves the keys and values of cross-attention in the caches."""
     encoder_info: EncoderInfo | None = None

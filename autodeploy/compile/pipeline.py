@@ -16,6 +16,7 @@ from autodeploy.compile.ranks import compile_ranks
 from autodeploy.compile.staging import stage
 from autodeploy.errors import OptionError, UnsupportedModelError, unknown_name
 from autodeploy.frontend.export import Exported
+from autodeploy.frontend.isolation import isolated
 from autodeploy.transforms import Report
 
 PIPELINE: list[Callable[..., Report]] = [
@@ -145,6 +146,7 @@ def _example(exported: Exported) -> list[torch.Tensor]:
     return inputs + (text(encoder.vocab_size, encoder.length) if encoder else [])
 
 
+@isolated()
 def compile_exported(
     exported: Exported,
     transforms: Any = None,

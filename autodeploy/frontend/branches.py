@@ -5,8 +5,10 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import FrameSummary
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 from torch.fx import GraphModule
@@ -17,13 +19,13 @@ from autodeploy.transforms.graph import placeholders, val
 
 
 class Branches:
-    """Notes which module was running when each guard was made."""
+    """Notes which module and line were running when each guard was made."""
 
     def __init__(self) -> None:
-        self.modules: list[str] = []
+        self.places: list[str] = []
         """For each guard, in order."""
         self.fixed_by: str | None = None
-        """The module that made the number of tokens a constant."""
+        """The place that made the number of tokens a constant."""
 
     @contextmanager
     def watching(self, model: nn.Module, tokens: Any) -> Iterator[None]:
@@ -34,8 +36,10 @@ class Branches:
         size: Any = tokens.node
 
         def note(entering: str | None, *_: Any) -> None:
-            self.modules += stack[-1:] * (len(size.shape_env.guards) - len(self.modules))
-            self.fixed_by = self.fixed_by or (stack[-1] if size.expr.is_number else None)
+            new = [_place(stack[-1], guard) for guard in size.shape_env.guards[len(self.places) :]]
+            self.places += new
+            if size.expr.is_number and not self.fixed_by:
+                self.fixed_by = new[-1] if new else stack[-1]
             stack.append(entering) if entering else stack.pop()
 
         hooks = []
@@ -58,19 +62,29 @@ class Branches:
         guards: dict[Any, str] = {}
         for index, guard in enumerate(tokens.shape_env.guards):
             if set() < (condition := tokens.shape_env.replace(guard.expr)).free_symbols <= limits.keys():
-                guards.setdefault(condition, self.modules[index] if index < len(self.modules) else "its code")
-        for guard, module in guards.items():
+                guards.setdefault(condition, self.places[index] if index < len(self.places) else "its code")
+        for guard, place in guards.items():
             symbols = [symbol for symbol in limits if guard.has(symbol)]
-            for counts in itertools.product(*(_some_lengths(limits[x][1], 66 // len(symbols) ** 2) for x in symbols)):
+            lengths = (_some_lengths(guard, limits[x][1], 66 // len(symbols) ** 2) for x in symbols)
+            for counts in itertools.product(*lengths):
                 if not guard.subs(dict(zip(symbols, counts, strict=True))):
                     named = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard))
                     remedy = " If a lower max_seq_len satisfies it, set that." * guard.has(tokens.expr)
                     raise UnsupportedModelError(
-                        f"Cannot compile this model: {module} takes another path unless {named}, which fails at a "
+                        f"Cannot compile this model: {place} takes another path unless {named}, which fails at a "
                         f"length of {' and '.join(map(str, counts))}.{remedy}"
                     )
 
 
-def _some_lengths(longest: int, dense: int) -> list[int]:
-    lengths = {*range(2, min(longest, dense)), *(2**power for power in range(1, longest.bit_length())), longest}
-    return sorted(lengths - {0, 1})
+def _place(module: str, guard: Any) -> str:
+    """With the line, unless the guard arose inside an op. torch then blames one of our function modes."""
+    frame = guard.sloc.framework_loc
+    in_model = isinstance(frame, FrameSummary) and frame.line and frame.name != "__torch_function__"
+    return f"{module}, at `{frame.line}`," if in_model else module
+
+
+def _some_lengths(guard: Any, longest: int, dense: int) -> list[int]:
+    """The shortest, the powers of two, the longest, and those around each number in the guard."""
+    lengths = {*range(dense), *(2**power for power in range(longest.bit_length())), longest}
+    lengths |= {abs(int(number)) + step for number in guard.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    return sorted(length for length in lengths if 1 < length <= longest)

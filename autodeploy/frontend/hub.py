@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from autodeploy.errors import ModelLoadError, first_line
-from autodeploy.weights.checkpoint import WEIGHT_FILES, shard_names
+from autodeploy.weights.checkpoint import entry_names, shard_names
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _NESTED_FILES = ["*/*.json", "*/*.txt", "*/*.model"]  # of the same model in other formats
@@ -50,13 +50,12 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
 
     with hub.utils.disable_progress_bars():
         fetch(_SMALL_FILES)
-    for name in WEIGHT_FILES if weights else ():
+    names = entry_names(folder) if weights else ()
+    for name in names:
         try:
             entry = Path(hub.hf_hub_download(model, name, revision=commit))
         except errors.EntryNotFoundError as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and not any(
-                (folder / n).exists() for n in WEIGHT_FILES
-            ):
+            if isinstance(error, errors.LocalEntryNotFoundError) and not any((folder / n).exists() for n in names):
                 raise
             continue
         if entry.suffix == ".json" and not all((folder / shard).exists() for shard in shard_names(entry)):
@@ -77,9 +76,9 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
         message = f"{model!r} is not a folder or a model on the Hub. Check the id; if private, run `hf auth login`."
     except errors.RemoteEntryNotFoundError:
         message = f"{model} has no config.json on the Hub. Check the id, and that it is a transformers model."
+    except ModelLoadError:
+        raise
     except Exception as error:
-        if isinstance(error, ModelLoadError):
-            raise
         cause = first_line(error.__cause__ or error).rstrip(".")
         message = f"Cannot download {model}: {cause}. Check the id, the connection and your access (`hf auth login`)."
     else:

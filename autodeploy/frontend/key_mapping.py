@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from autodeploy.errors import ModelLoadError, UnsupportedModelError, first_line
 from autodeploy.frontend.quantised import dequantising_recipes, quantise_random
 from autodeploy.frontend.schemes import SUPPORTED, quantisation_of
+from autodeploy.transforms.repeats import members, unnumbered
 from autodeploy.weights.checkpoint import Checkpoint
 from autodeploy.weights.recipes import Random, Recipe, Stored, derive
 
@@ -62,8 +63,8 @@ def own_recipes(model: Any) -> dict[str, Recipe]:
     }
 
 
-def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) -> dict[str, Recipe]:
-    """A recipe for each of the `used` names that a checkpoint must supply. A missing or misshapen one is an error."""
+def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Collection[str]) -> dict[str, Recipe]:
+    """A recipe for each of the `used` names that a checkpoint must supply. A missing, misshapen or lost one raises."""
     state = model.state_dict()
     renamings, converters = _by_kind(get_model_conversion_mapping(model))
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -75,18 +76,16 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
 
     recipes: dict[str, Recipe] = {}
     groups: dict[str, list[tuple[str, str]]] = {}
-    unplaced = set()
+    names: dict[str, str] = {}
     for key in sorted(checkpoint.keys() - parts | quantised.keys(), key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
+        names[key] = name
         if name in state and pattern is None:
             recipes[name] = read(key, state[name].dtype)
         elif name in state:
             groups.setdefault(name, []).append((key, pattern))
-        else:
-            unplaced.add(key)
-    _require_no_lost_bias(checkpoint, quantised.keys() - unplaced, unplaced)
     for name, sources in groups.items():
         recipes |= _converted(model, name, state[name], sources, by_pattern[sources[0][1]], read)
     for name, partner in 2 * [*_tied_names(model).items()]:  # of several that share a partner, any one may be stored
@@ -104,16 +103,36 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Iterable[str]) 
                 f"The checkpoint's {name} has shape {recipes[name].shape}, but its config implies "
                 f"{tuple(state[name].shape)}. Check that they belong together."
             )
+    _require_none_lost(model, checkpoint, names, set(state), set(used))
     return recipes
 
 
-def _require_no_lost_bias(checkpoint: Checkpoint, weights: Iterable[str], unplaced: set[str]) -> None:
-    """AutoGPTQ gave every layer a bias, and added it. Nearly all are zero, but some methods fold a shift into them."""
-    for key in sorted(unplaced & {f"{weight.removesuffix('.weight')}.bias" for weight in weights}):
-        if bool(checkpoint[key].any()):
+def _require_none_lost(
+    model: Any, checkpoint: Checkpoint, names: dict[str, str], known: set[str], used: set[str]
+) -> None:
+    """transformers only warns of a tensor that it has no place for. If a layer that runs had it, results are wrong.
+
+    `names` are the model's for each key. Other heads, towers and layers are no loss, nor are old versions' buffers.
+    """
+    read = {key for key, name in names.items() if name in used}
+    layers = {layer for key in read for layer in members(key)}
+    kinds = {unnumbered(key) for key, name in names.items() if name in known}
+    expected = model._keys_to_ignore_on_load_unexpected or ()
+    for key, name in names.items():
+        if name in known or any(re.search(pattern, name) for pattern in expected):
+            continue
+        owner, _, leaf = key.rpartition(".")
+        # AutoGPTQ gave every layer a bias, and added it. Nearly all are zero, but some methods fold a shift into them.
+        if leaf == "bias" and (f"{owner}.weight" in read or f"{owner}.weight" in used) and bool(checkpoint[key].any()):
             raise UnsupportedModelError(
                 f"The checkpoint's {key} is not zero, but the model's config gives that layer no bias. If the config "
                 "has a setting for it, such as attention_bias, set that in model_kwargs."
+            )
+        if leaf == "weight" and unnumbered(key) not in kinds and not layers.isdisjoint(members(key)):
+            raise UnsupportedModelError(
+                f"The checkpoint's {key} has no place in a {model.config.model_type} model with this config, so its "
+                "layer would compute something else. Correct the config, or set trust_remote_code if the model has "
+                "its own code. To drop the tensor, load the model with transformers and give that."
             )
 
 

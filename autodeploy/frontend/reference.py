@@ -12,13 +12,14 @@ import psutil
 import safetensors.torch
 import torch
 
+from autodeploy.frontend.config import load_config
 from autodeploy.frontend.info import ModelSource, open_weights
 from autodeploy.frontend.key_mapping import checkpoint_recipes
 from autodeploy.frontend.quantised import dequantising_recipes
 from autodeploy.frontend.rounding import round_cache, round_products
 from autodeploy.frontend.schemes import forget_settings, quantisation_of
 from autodeploy.frontend.seq2seq import logits_of
-from autodeploy.frontend.skeleton import build_skeleton, load_config, model_class, quiet_transformers
+from autodeploy.frontend.skeleton import build_skeleton, model_class, quiet_transformers
 from autodeploy.weights.loading import load_weights
 from autodeploy.weights.recipes import Recipe, Stored
 

@@ -12,17 +12,11 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
-from autodeploy.errors import (
-    AutoDeployError,
-    ModelLoadError,
-    OptionError,
-    UnsupportedModelError,
-    first_line,
-    unknown_name,
-)
+from autodeploy.errors import ModelLoadError, OptionError, UnsupportedModelError, first_line
+from autodeploy.frontend.config import load_config
 from autodeploy.frontend.info import ModelInfo, ModelSource
 from autodeploy.frontend.rotary import stretched_context
-from autodeploy.frontend.schemes import method_of, quantisation_of, settings_beside, stated_settings
+from autodeploy.frontend.schemes import method_of, quantisation_of, stated_settings
 from autodeploy.weights.checkpoint import Checkpoint, read_json
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -39,54 +33,6 @@ def quiet_transformers() -> Iterator[None]:
     finally:
         transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(level)
-
-
-def load_config(source: ModelSource) -> Any:
-    assert source.folder is not None
-    raw = read_json(source.folder / "config.json")
-    if raw.get("model_type") not in transformers.CONFIG_MAPPING and not source.trust_remote_code:
-        if "auto_map" in raw:
-            raise ModelLoadError("This model runs code from its own repository. Read it, then set trust_remote_code.")
-        raise ModelLoadError(
-            f"transformers {transformers.__version__} does not know the model_type {raw.get('model_type')!r} in "
-            f"{source.folder / 'config.json'}. Upgrade transformers."
-        )
-
-    def load(**overrides: Any) -> Any:
-        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
-        if not overrides:
-            return config
-        for name in overrides:
-            if name in ("dtype", "torch_dtype"):
-                raise OptionError(f"model_kwargs cannot set {name}. Use the option dtype.")
-            if not hasattr(config, name) and name != "quantization_config":
-                raise unknown_name("model_kwargs key", name, config.to_dict())
-        # Built again from the file, so that fields which derive from the changed ones follow them.
-        return type(config).from_dict(_merged(type(config).get_config_dict(source.folder)[0], overrides))
-
-    try:
-        config = load(**source.model_kwargs)
-    except AutoDeployError:
-        raise
-    except Exception as error:
-        raise ModelLoadError(f"The model's config is invalid: {' '.join(str(error).split())}") from error
-    stated = stated_settings(config) or "quantization_config" in source.model_kwargs
-    if not stated and (settings := settings_beside(source.folder)):
-        config.quantization_config = settings
-    return config
-
-
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    nested = {
-        k: _merged(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
-    }
-    merged = base | changes | nested
-    if "num_hidden_layers" in changes:  # per-layer lists shrink with the depth
-        per_layer = (
-            k for k, v in base.items() if k not in changes and k.endswith("layer_types") and isinstance(v, list)
-        )
-        merged |= {key: base[key][: changes["num_hidden_layers"]] for key in per_layer}
-    return merged
 
 
 def model_class(config: Any, trust_remote_code: bool) -> Any:

@@ -15,13 +15,12 @@ from autodeploy.errors import ModelLoadError, first_line
 
 Checkpoint = Mapping[str, torch.Tensor]
 
-WEIGHT_FILES = (
+_USUAL_ENTRIES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-"""In order of preference."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -45,11 +44,21 @@ def _is_inside(name: Any) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
+def entry_names(folder: Path) -> tuple[str, ...]:
+    """The files that may hold the weights or their index, in order of preference."""
+    if (name := read_json(config := folder / "config.json").get("transformers_weights")) is None:
+        return _USUAL_ENTRIES
+    if not _is_inside(name):
+        raise ModelLoadError(f"transformers_weights in {config} must name a file inside the model's folder.")
+    return (name,)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    entry = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    names = entry_names(folder)
+    entry = next((folder / name for name in names if (folder / name).is_file()), None)
     if entry is None:
         raise ModelLoadError(
-            f"{folder} has no weights: expected one of {', '.join(WEIGHT_FILES)}. "
+            f"{folder} has no weights: expected one of {', '.join(names)}. "
             "To run with random weights, set skip_loading_weights."
         )
     files = [folder / name for name in shard_names(entry)] if entry.suffix == ".json" else [entry]
@@ -66,13 +75,13 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 
 def inspected_values(checkpoint: Checkpoint) -> str:
-    """A digest of the few values that compiling reads: a quantised layer's order and size, and if its bias is zero."""
+    """A digest of the few values that compiling reads: a quantised layer's order and size, and if a bias is zero."""
     digest = hashlib.sha256()
     for key in sorted(checkpoint):
-        layer, _, leaf = key.rpartition(".")
+        leaf = key.rpartition(".")[2]
         if leaf in ("g_idx", "weight_g_idx", "weight_shape"):
             digest.update(checkpoint[key].long().numpy().tobytes())
-        elif leaf == "bias" and f"{layer}.qweight" in checkpoint:
+        elif leaf == "bias" and checkpoint[key].ndim == 1:
             digest.update(bytes([bool(checkpoint[key].any())]))
     return digest.hexdigest()
 

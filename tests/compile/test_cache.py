@@ -1,11 +1,13 @@
 import logging
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama
 
 from autodeploy.compile import storage
+from autodeploy.frontend.edits import transformers_is_patched
 from autodeploy.transforms import Report
 from support.engines import assert_follows, edit_json, exactly, small_model, start
 from support.vocabularies import SIZE
@@ -54,6 +56,29 @@ def test_patched_modelling_code_neither_reads_nor_writes_the_cache(cached, entry
     assert [file.read_bytes() for file in cached.parent.glob("*.safetensors")] == [entry[1]]
 
 
+class OwnLlama(modeling_llama.LlamaForCausalLM):
+    pass
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda patch: patch.setattr(modeling_llama.LlamaRotaryEmbedding, "__init__", lambda self: None),
+        lambda patch: patch.setattr(
+            modeling_llama.LlamaRotaryEmbedding, "compute_default_rope_parameters", staticmethod(lambda: None)
+        ),
+        lambda patch: patch.setattr(modeling_llama, "LlamaForCausalLM", OwnLlama),
+        lambda patch: patch.setattr(torch.nn.Linear, "forward", lambda self, x: x),
+        lambda patch: patch.setitem(modeling_llama.ROPE_INIT_FUNCTIONS, "linear", lambda: None),
+        lambda patch: patch.setitem(MODEL_FOR_CAUSAL_LM_MAPPING._extra_content, LlamaConfig, OwnLlama),
+    ],
+)
+def test_other_patches_are_noticed(edit, monkeypatch):
+    assert not transformers_is_patched("llama")
+    edit(monkeypatch)
+    assert transformers_is_patched("llama")
+
+
 def test_edited_eos_ids_take_effect(cached, own_llama_folder):
     edit_json(own_llama_folder / "generation_config.json", eos_token_id=[2, 50])
     with start(own_llama_folder) as llm:
@@ -79,8 +104,9 @@ def test_a_changed_byte_in_the_graph_or_a_constant_is_noticed(cached, old, new):
 
 def test_changed_modelling_code_is_compiled_again(cached, llama_folder):
     model = storage.load(cached)
-    (file,) = (file for file in model.code_stamps if file.endswith("modeling_llama.py"))
-    model.code_stamps[file] = "another digest"
+    files = {Path(file).name: file for file in model.code_stamps}
+    assert {"configuration_llama.py", "modeling_rope_utils.py", "masking_utils.py"} < files.keys()
+    model.code_stamps[files["modeling_llama.py"]] = "another digest"
     storage.save(model, cached)
     assert compiles(llama_folder)
 

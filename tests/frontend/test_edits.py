@@ -53,6 +53,17 @@ def test_a_hook_that_tells_the_prompt_from_the_output_is_refused():
         start(model)
 
 
+def test_a_branch_at_one_length_is_refused_with_its_line():
+    def at_a_hundred(module, args, output):
+        if output.shape[1] == 100:
+            return 2 * output
+
+    model = one_layer()
+    model.model.norm.register_forward_hook(at_a_hundred)
+    with pytest.raises(UnsupportedModelError, match=r"model.norm, at `if output.shape\[1\] == 100:`, .* length of 100"):
+        start(model)
+
+
 def test_a_hook_that_writes_to_the_mask_is_refused():
     def knock_out(module, args, kwargs):
         kwargs["attention_mask"][..., 0] -= 100

@@ -3,13 +3,18 @@
 import copy
 import json
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from autodeploy import ModelLoadError, OptionError
+from autodeploy import ModelLoadError, OptionError, UnsupportedModelError
+from autodeploy.frontend.config import load_config
+from autodeploy.frontend.info import ModelSource, open_weights
+from autodeploy.frontend.key_mapping import checkpoint_recipes
+from autodeploy.frontend.skeleton import build_skeleton
 from support.engines import assert_follows, edit_json, exactly, random_prompts, small_model, start, token_ids
 
 
@@ -80,10 +85,73 @@ def test_a_loaded_model_is_compiled_with_its_changes_and_then_left_alone():
 def test_model_kwargs_change_the_config(llama_folder):
     changes = {"num_hidden_layers": 1, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
     assert_loads(AutoModelForCausalLM.from_pretrained(llama_folder, **changes), llama_folder, model_kwargs=changes)
-    with pytest.raises(OptionError, match="Did you mean 'num_hidden_layers'"):
-        start(llama_folder, model_kwargs={"num_hiden_layers": 1})
-    with pytest.raises(OptionError, match="Use the option dtype"):
-        start(llama_folder, model_kwargs={"torch_dtype": "bfloat16"})
+
+
+def config_of(folder, stated, changes):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | stated))
+    return load_config(ModelSource(folder, model_kwargs=changes))
+
+
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"rope_theta": 5e5, "rope_scaling": None},
+        {"rope_theta": 5e5, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 5e5}},
+    ],
+)
+def test_rope_settings_apply_under_either_name_and_keep_the_base(tmp_path, stated, name):
+    given = {"type": "linear", "factor": 4.0}
+    rope = config_of(tmp_path, stated, {name: given}).rope_parameters
+    assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("linear", 4.0, 5e5)
+    assert given == {"type": "linear", "factor": 4.0}
+    rope = config_of(tmp_path, stated, {name: None}).rope_parameters
+    assert (rope["rope_type"], rope["rope_theta"]) == ("default", 5e5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "words"),
+    [
+        ("llama", {"num_hiden_layers": 1}, "Did you mean 'num_hidden_layers'"),
+        ("llama", {"torch_dtype": "bfloat16"}, "Use the option dtype"),
+        ("gemma3", {"text_config": {"num_hiden_layers": 1}}, "Did you mean 'num_hidden_layers'"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "full_attention"),
+        ("qwen2", {"sliding_window": 8}, "sliding_window=8 has no effect"),
+    ],
+)
+def test_model_kwargs_are_never_ignored(tmp_path, model_type, changes, words):
+    with pytest.raises(OptionError, match=words):
+        config_of(tmp_path, {"model_type": model_type}, changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("model.layers.1.self_attn.q_proj.bias", 1.0, "gives that layer no bias"),
+        ("lm_head.bias", 1.0, "gives that layer no bias"),
+        ("model.layers.1.self_attn.q_norm.weight", 1.0, "no place in a llama model"),
+        ("model.layers.0.mlp.up_proj.lora_A.weight", 1.0, "no place in a llama model"),
+        ("model.layers.1.self_attn.q_proj.bias", 0.0, None),
+        ("model.layers.1.self_attn.rotary_emb.inv_freq", 1.0, None),
+        ("model.layers.2.eh_proj.weight", 1.0, None),
+        ("value_head.weight", 1.0, None),
+    ],
+)
+def test_a_tensor_that_a_layer_would_lose_is_refused(llama_folder, key, value, words):
+    checkpoint = open_weights(source := ModelSource(llama_folder)) | {key: torch.full((64,), value)}
+    model = build_skeleton(source, checkpoint)
+    with pytest.raises(UnsupportedModelError, match=f"{key}.*{words}") if words else nullcontext():
+        assert checkpoint_recipes(model, checkpoint, list(model.state_dict())).keys() == model.state_dict().keys()
+
+
+def test_the_file_of_weights_that_the_config_names(own_llama_folder):
+    save_file({"chosen": torch.ones(1)}, own_llama_folder / "other.safetensors")
+    edit_json(own_llama_folder / "config.json", transformers_weights="other.safetensors")
+    assert list(open_weights(ModelSource(own_llama_folder))) == ["chosen"]
+    edit_json(own_llama_folder / "config.json", transformers_weights="../other.safetensors")
+    with pytest.raises(ModelLoadError, match="inside the model's folder"):
+        open_weights(ModelSource(own_llama_folder))
 
 
 def test_skip_loading_weights_gives_sane_repeatable_output_from_a_config_alone(tmp_path):

@@ -1,0 +1,96 @@
+"""Reads a model's config, with the user's `model_kwargs`. A change that would have no effect is an error."""
+
+import copy
+from typing import Any
+
+import transformers
+
+from autodeploy.errors import AutoDeployError, ModelLoadError, OptionError, unknown_name
+from autodeploy.frontend.info import ModelSource
+from autodeploy.frontend.schemes import settings_beside, stated_settings
+from autodeploy.weights.checkpoint import read_json
+
+_ROPE_NAMES = ("rope_scaling", "rope_parameters")  # transformers reads the first of them that is set
+_UNSCALED = {"rope_type": "default"}
+
+
+def load_config(source: ModelSource) -> Any:
+    assert source.folder is not None
+    raw = read_json(source.folder / "config.json")
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING and not source.trust_remote_code:
+        if "auto_map" in raw:
+            raise ModelLoadError("This model runs code from its own repository. Read it, then set trust_remote_code.")
+        raise ModelLoadError(
+            f"transformers {transformers.__version__} does not know the model_type {raw.get('model_type')!r} in "
+            f"{source.folder / 'config.json'}. Upgrade transformers."
+        )
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        if source.model_kwargs:
+            # Built again from the file, so that fields which derive from the changed ones follow them.
+            changes, stated = copy.deepcopy(source.model_kwargs), type(config).get_config_dict(source.folder)[0]
+            original, config = config, type(config).from_dict(_changed(config, stated, changes))
+            _require_effect(original, config, source.model_kwargs)
+    except AutoDeployError:
+        raise
+    except Exception as error:
+        raise ModelLoadError(f"The model's config is invalid: {' '.join(str(error).split())}") from error
+    is_stated = stated_settings(config) or "quantization_config" in source.model_kwargs
+    if not is_stated and (settings := settings_beside(source.folder)):
+        config.quantization_config = settings
+    return config
+
+
+def _changed(config: Any, stated: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`stated`, from which `config` was built, with `changes`."""
+    result = dict(stated)
+    for name, value in changes.items():
+        if name in ("dtype", "torch_dtype"):
+            raise OptionError(f"model_kwargs cannot set {name}. Use the option dtype.")
+        if not hasattr(config, name) and name != "quantization_config":
+            raise unknown_name("model_kwargs key", name, config.to_dict())
+        own = getattr(config, name, None)
+        if isinstance(own, transformers.PreTrainedConfig) and isinstance(value, dict):
+            result[name] = _changed(own, stated.get(name) or {}, value)
+        elif name in _ROPE_NAMES and isinstance(value, dict | None):
+            result |= _changed_rope(stated, own, name, value)
+        else:
+            result[name] = _merged(stated.get(name), value)
+    if "num_hidden_layers" in changes:  # per-layer lists shrink with the depth
+        per_layer = (k for k, v in stated.items() if k.endswith("layer_types") and isinstance(v, list))
+        result |= {key: stated[key][: changes["num_hidden_layers"]] for key in per_layer if key not in changes}
+    return result
+
+
+def _changed_rope(stated: dict[str, Any], own: Any, name: str, value: dict[str, Any] | None) -> dict[str, Any]:
+    """Under the name that the file uses. Under the other, it would be ignored, or would replace `rope_theta` too."""
+    name = next((other for other in _ROPE_NAMES if stated.get(other)), name)
+    if name == "rope_scaling" and value is None:
+        return {name: {key: x for key, x in (stated.get(name) or {}).items() if key == "rope_theta"} or None}
+    layer_types = [key for key, x in (own or {}).items() if isinstance(x, dict)]
+    if name == "rope_parameters" and layer_types:
+        value = dict.fromkeys(layer_types, _UNSCALED) if value is None else value
+        for key in value.keys() - own.keys():
+            raise unknown_name("kind of layer in rope_parameters:", key, layer_types)
+        return {name: _merged(own, value)}
+    value = _UNSCALED if value is None else {"rope_type": value["type"]} | value if "type" in value else value
+    return {name: _merged(stated.get(name), value)}
+
+
+def _merged(base: Any, change: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(change, dict):
+        return change
+    return base | {key: _merged(base.get(key), value) for key, value in change.items()}
+
+
+def _require_effect(original: Any, config: Any, changes: dict[str, Any]) -> None:
+    for name, value in changes.items():
+        before, after = getattr(original, name, None), getattr(config, name, None)
+        if isinstance(before, transformers.PreTrainedConfig) and isinstance(value, dict):
+            _require_effect(before, after, value)
+        elif isinstance(value, int | float) and before == after != value:
+            raise OptionError(
+                f"model_kwargs' {name}={value!r} has no effect: {type(config).__name__} makes it {after!r}, from its "
+                "other fields. Set those too."
+            )
