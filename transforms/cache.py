@@ -1,6 +1,7 @@
 """Gives attention and recurrences a paged cache, and folds the work before it into the cache append."""
 
 import functools
+import itertools
 import math
 import operator
 
@@ -94,7 +95,9 @@ def insert_cache(gm: GraphModule) -> Report:
     lengths = calls(gm, ops.sequence_lengths)
     owners = {_stored(node): node for node in attentions}
     layout = gm.meta["cache_layout"] = _layout(gm, list(owners.values()), recurrences, lengths)
-    indices = {node: list(owners).index(_stored(node)) for node in attentions}
+    numbers = {stored: index for index, stored in enumerate(owners)}
+    indices = {node: numbers[_stored(node)] for node in attentions}
+    offsets = dict(zip(recurrences, itertools.accumulate(layout.states, initial=0), strict=False))
     with gm.graph.inserting_before(placeholders(gm.graph)[-1].next):
         step, stores = gm.graph.placeholder("step"), gm.graph.placeholder("caches")
 
@@ -102,9 +105,8 @@ def insert_cache(gm: GraphModule) -> Report:
     for node in sorted(attentions + recurrences + lengths):
         emit, before = Builder(node), [code_line(node)]
         store = functools.partial(emit.with_value, None, operator.getitem, stores)
-        if node in recurrences:
-            offset = sum(layout.states[: recurrences.index(node)])
-            call = (_WITH_STATE[node.target], *arguments(node).values(), store(-1), step, offset)
+        if node in offsets:
+            call = (_WITH_STATE[node.target], *arguments(node).values(), store(-1), step, offsets[node])
         elif node in lengths:
             call = (ops.cached_lengths, node.args[0], step, len(layout.windows))
         elif node.target is ops.select_keys:

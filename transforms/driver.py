@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from autodeploy.errors import AutoDeployError
 from autodeploy.transforms.encoders import encoder_inputs, for_one_pair
+from autodeploy.transforms.fakes import sharing_results
 from autodeploy.transforms.normalise import normalise_graph, simplify
 from autodeploy.transforms.report import Report, Reports
 from autodeploy.transforms.snapshot import snapshot
@@ -41,13 +42,14 @@ def graph_pass(
             normalise_graph(gm)
             gm.meta["normalised"] = True
         before = snapshot(gm.graph)
-        report = function(gm, *args, **kwargs)
-        if not isinstance(report, Report | None):
-            raise TypeError(
-                f"The pass {name} returned {type(report).__name__}. Edit the graph in place; return a Report or None."
-            )
-        if report is None or report.matches:
-            simplify(gm)
+        with sharing_results():
+            report = function(gm, *args, **kwargs)
+            if not isinstance(report, Report | None):
+                raise TypeError(
+                    f"The pass {name} returned {type(report).__name__}. Edit the graph in place; return a Report or None."
+                )
+            if report is None or report.matches:
+                simplify(gm)
         gm.recompile()
         report = report or Report()
         report.before, report.after = before, snapshot(gm.graph)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, GraphModule, Node, map_arg
+
+from autodeploy.transforms.fakes import fake_call
 
 aten = torch.ops.aten
 CAST = aten.to.dtype
@@ -196,8 +197,7 @@ class Builder:
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         fake_args, fake_kwargs = map_arg((args, kwargs), val)
-        with self._fake_mode, enable_python_dispatcher(), torch.no_grad():  # C++ composites cannot take symbolic sizes
-            value = target(*fake_args, **fake_kwargs)
+        value = fake_call(self._fake_mode, target, fake_args, fake_kwargs)
         return self.with_value(value, target, *args, **kwargs)
 
     @property

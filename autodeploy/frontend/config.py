@@ -12,6 +12,7 @@ from autodeploy.weights.checkpoint import read_json
 
 _ROPE_NAMES = ("rope_scaling", "rope_parameters")  # transformers reads the first of them that is set
 _UNSCALED = {"rope_type": "default"}
+_KEPT_UNSCALED = ("rope_theta", "partial_rotary_factor")
 
 
 def load_config(source: ModelSource) -> Any:
@@ -65,17 +66,17 @@ def _changed(config: Any, stated: dict[str, Any], changes: dict[str, Any]) -> di
 
 def _changed_rope(stated: dict[str, Any], own: Any, name: str, value: dict[str, Any] | None) -> dict[str, Any]:
     """Under the name that the file uses. Under the other, it would be ignored, or would replace `rope_theta` too."""
-    name = next((other for other in _ROPE_NAMES if stated.get(other)), name)
-    if name == "rope_scaling" and value is None:
-        return {name: {key: x for key, x in (stated.get(name) or {}).items() if key == "rope_theta"} or None}
+    in_file = next((other for other in _ROPE_NAMES if stated.get(other)), name)
     layer_types = [key for key, x in (own or {}).items() if isinstance(x, dict)]
-    if name == "rope_parameters" and layer_types:
+    if layer_types and "rope_parameters" in (name, in_file):
         value = dict.fromkeys(layer_types, _UNSCALED) if value is None else value
         for key in value.keys() - own.keys():
             raise unknown_name("kind of layer in rope_parameters:", key, layer_types)
-        return {name: _merged(own, value)}
-    value = _UNSCALED if value is None else {"rope_type": value["type"]} | value if "type" in value else value
-    return {name: _merged(stated.get(name), value)}
+        return {"rope_scaling": None, "rope_parameters": _merged(own, value)}
+    base = stated.get(in_file) or {}
+    if value is None:
+        return {in_file: {key: x for key, x in base.items() if key in _KEPT_UNSCALED} or None}
+    return {in_file: _merged(base, {"rope_type": value["type"]} | value if "type" in value else value)}
 
 
 def _merged(base: Any, change: Any) -> Any:

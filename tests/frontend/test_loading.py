@@ -110,6 +110,12 @@ def test_rope_settings_apply_under_either_name_and_keep_the_base(tmp_path, state
     assert (rope["rope_type"], rope["rope_theta"]) == ("default", 5e5)
 
 
+def test_rope_settings_apply_to_one_kind_of_layer(tmp_path):
+    stated = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    rope = config_of(tmp_path, stated, {"rope_parameters": {"sliding_attention": {"rope_theta": 5.0}}}).rope_parameters
+    assert (rope["sliding_attention"]["rope_theta"], rope["full_attention"]["factor"]) == (5.0, 8.0)
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "words"),
     [

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops import collectives
@@ -22,8 +23,9 @@ from autodeploy.validation import integer
 
 def copy_graph(gm: GraphModule) -> GraphModule:
     """A graph to edit apart from `gm`. They share their weights."""
+    kind = _LazyGraphModule if isinstance(gm, _LazyGraphModule) else GraphModule
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch's own spec of the inputs
-        twin = GraphModule(gm, copy.deepcopy(gm.graph))
+        twin = kind(gm, copy.deepcopy(gm.graph))
     twin.meta = dict(gm.meta)
     return twin
 
