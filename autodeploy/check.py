@@ -59,7 +59,7 @@ class CheckResult:
 class _Case(NamedTuple):
     tokens: list[int]
     prompt_length: int
-    wanted: torch.Tensor  # (positions, 1 + _TOP): the next token, then our likeliest
+    wanted: torch.Tensor  # (positions, _TOP): the next token, then our likeliest
     ours: torch.Tensor
     encoder_input: torch.Tensor | None
 
@@ -84,10 +84,8 @@ def check(model: str | PathLike[str], *, sequences: int = 12, prompt_length: int
 
     from autodeploy.frontend.reference import reference_logprobs, rounds_inputs
 
-    source = ModelSource(
-        find_model(model, chosen.revision), torch.float32, chosen.trust_remote_code, chosen.model_kwargs
-    )
-    source = dataclasses.replace(source, quantization=chosen.quantization)
+    folder, kwargs = find_model(model, chosen.revision), dict(chosen.model_kwargs)
+    source = ModelSource(folder, torch.float32, chosen.trust_remote_code, kwargs, quantization=chosen.quantization)
     in_fp8 = {"fp8_products": rounds_inputs(source), "fp8_cache": chosen.kv_cache_config.dtype == "fp8"}
     inputs = [(case.tokens, case.wanted, case.encoder_input) for case in cases]
     with phases("transformers in float32", len(cases)) as advance:

@@ -44,12 +44,12 @@ def graph_pass(
         before = snapshot(gm.graph)
         with sharing_results():
             report = function(gm, *args, **kwargs)
-            if not isinstance(report, Report | None):
-                raise TypeError(
-                    f"The pass {name} returned {type(report).__name__}. Edit the graph in place; return a Report or None."
-                )
-            if report is None or report.matches:
+            if report is None or (isinstance(report, Report) and report.matches):
                 simplify(gm)
+        if not isinstance(report, Report | None):
+            raise TypeError(
+                f"The pass {name} returned {type(report).__name__}. Edit the graph in place; return a Report or None."
+            )
         gm.recompile()
         report = report or Report()
         report.before, report.after = before, snapshot(gm.graph)

@@ -73,21 +73,9 @@ def plan_passes(
     for name, setting in _by_name(transforms):
         if name == "quantise_fp8":
             raise OptionError("transforms cannot set quantise_fp8. The option quantization='fp8' switches it on.")
-        given = (
-            {"function": setting}
-            if callable(setting)
-            else {"enabled": setting}
-            if isinstance(setting, bool)
-            else setting
-        )
-        if not isinstance(given, Mapping):
-            raise OptionError(f"transforms[{name!r}] must be True, False, a function or a dict, not {setting!r}.")
-        options: dict[str, Any] = dict(given)
-        function, after, enabled = (
-            options.pop("function", None),
-            options.pop("after", None),
-            options.pop("enabled", True),
-        )
+        options = _as_options(name, setting)
+        function, after = options.pop("function", None), options.pop("after", None)
+        enabled = options.pop("enabled", True)
         if name in _REQUIRED and (not enabled or function or after):
             raise OptionError(f"The pass {name} cannot be switched off, replaced or moved: the engine needs it.")
         if function is None and name not in planned:
@@ -122,6 +110,16 @@ def _by_name(transforms: Any) -> list[tuple[str, Any]]:
     if transforms is None or (isinstance(transforms, list | tuple) and all(map(callable, transforms))):
         return [(f"transforms[{index}]", function) for index, function in enumerate(transforms or ())]
     raise OptionError("transforms must be a list of passes, or a dict from a pass's name to its settings.")
+
+
+def _as_options(name: str, setting: Any) -> dict[str, Any]:
+    if callable(setting):
+        return {"function": setting}
+    if isinstance(setting, bool):
+        return {"enabled": setting}
+    if not isinstance(setting, Mapping):
+        raise OptionError(f"transforms[{name!r}] must be True, False, a function or a dict, not {setting!r}.")
+    return dict(setting)
 
 
 def _configure(name: str, function: functools.partial[Any], options: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ def test_pickled_weights(own_llama_folder, shards):
     if shards > 1:
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "model.safetensors").unlink()
-    assert_loads(model, folder)
+    torch.testing.assert_close(open_weights(ModelSource(folder)), state, rtol=0, atol=0)
 
 
 @pytest.mark.slow
