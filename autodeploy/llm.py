@@ -29,7 +29,7 @@ from autodeploy.runtime.handle import RequestHandle
 from autodeploy.runtime.outputs import RequestOutput
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.speculation import start_speculation
-from autodeploy.startup import start_engine
+from autodeploy.startup import default_modes, start_engine
 
 if TYPE_CHECKING:
     from autodeploy.distributed.leader import Leader
@@ -45,17 +45,18 @@ class LLM:
         started, chosen = time.perf_counter(), Options(tokenizer=tokenizer, **options)
         phases, is_name = Phases(chosen.verbose), isinstance(model, str | PathLike)
         leader = None
-        if chosen.mesh.world_size > 1:
-            from autodeploy.distributed.leader import lead_or_follow
+        with default_modes(chosen.device):
+            if chosen.mesh.world_size > 1:
+                from autodeploy.distributed.leader import lead_or_follow
 
-            leader = lead_or_follow(model, chosen, phases)
-        phases.say(f"Starting {model if is_name else type(model).__name__} on {chosen.where}")
-        try:
-            compiled = self._start(model, chosen, phases, leader)
-        except BaseException:
-            if leader:
-                leader.close()
-            raise
+                leader = lead_or_follow(model, chosen, phases)
+            phases.say(f"Starting {model if is_name else type(model).__name__} on {chosen.where}")
+            try:
+                compiled = self._start(model, chosen, phases, leader)
+            except BaseException:
+                if leader:
+                    leader.close()
+                raise
         self._close = weakref.finalize(self, _close, self._engine, chosen.device, leader)
 
         length = self._engine.limits.max_seq_len

@@ -356,6 +356,14 @@ def test_nan_from_the_model_fails_one_request_and_its_pages_serve_the_next(llm, 
         eventually(lambda: engine.stats().pages_in_use == 0)
 
 
+def test_the_callers_torch_settings_change_nothing(llm, llama_folder, request):
+    """Of the ids that bfloat16 cannot hold, 301 is one."""
+    params = [exactly(4, logprobs=1), exactly(2, logit_bias={301: 99}, repetition_penalty=1.001)]
+    expected = llm.generate(["the cat"] * 2, params)
+    with torch.device("meta"), torch.autocast("cpu"), start(llama_folder, cuda_graph_config={}) as own:
+        assert [x.outputs for x in own.generate(["the cat"] * 2, params)] == [x.outputs for x in expected]
+
+
 def test_engines_with_different_limits_share_a_process(llm, llama_folder):
     model = AutoModelForCausalLM.from_pretrained(llama_folder)
     narrow = start(llama_folder, max_batch_size=1, max_num_tokens=1, cuda_graph_config={})
