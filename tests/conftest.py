@@ -1,8 +1,11 @@
 import gc
+import logging
 import os
 import shutil
 import signal
+import subprocess
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,6 +23,8 @@ if not HAS_GPU:
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # importing and tracing make millions of objects, and little garbage
+    # With pytest's handler on this logger, torch would record a stack for each tensor that it traces.
+    logging.getLogger("torch.__trace").addHandler = lambda handler: None
     if getattr(config.option, "dist", None) == "load":
         config.option.dist = "worksteal"  # keeps a file's tests, and so its engines, on one worker
     if count := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):  # threads beyond the cores only spin
@@ -59,3 +64,20 @@ def llama_folder(tmp_path_factory):
 @pytest.fixture
 def own_llama_folder(llama_folder, tmp_path):
     return shutil.copytree(llama_folder, tmp_path / "llama")
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """The process of each worker that the test starts. They start in no time, and none may outlive the test."""
+    from autodeploy.distributed import local
+    from support.ranks import ForkedWorker, is_gone
+
+    started = []
+
+    def start(*arguments, **options):
+        started.append(ForkedWorker(*arguments, **options))
+        return started[-1]
+
+    monkeypatch.setattr(local, "subprocess", SimpleNamespace(Popen=start, DEVNULL=subprocess.DEVNULL))
+    yield started
+    assert all(is_gone(worker.pid) for worker in started)

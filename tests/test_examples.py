@@ -1,3 +1,5 @@
+import runpy
+import sys
 from pathlib import Path
 
 import nbformat
@@ -41,3 +43,9 @@ def test_write_a_pass(tmp_path):
     shown = run("write_a_pass.ipynb", tmp_path)
     assert "blocks.{0-2}.norm" in shown and "its mean is not over the last axis" in shown
     assert "The pass forget_the_mean changed the graph's output" in shown
+
+
+def test_the_quick_start(llama_folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["quickstart.py", str(llama_folder)])
+    runpy.run_path(str(EXAMPLES / "quickstart.py"))
+    assert "'The future of AI is' -> " in capsys.readouterr().out

@@ -60,6 +60,9 @@ def test_tritonclient_streams_from_the_example_models(tmp_path):
         command = [environment / "bin/python", "-P", ROOT / "tests/support/triton_requests.py", url, wav]
         run = subprocess.run(command, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr + (tmp_path / "log").read_text()
+        example = [ROOT / "examples/triton_client.py", url, "--text", "The capital of France is", "--audio", wav]
+        printed = subprocess.check_output([environment / "bin/python", *example], text=True)
+        assert printed.startswith(" Paris") and SAID in printed
     # The server itself can fail to unload a model after a cancelled stream, which only the other one has had.
     assert "successfully unloaded 'whisper'" in (tmp_path / "log").read_text()
     report = json.loads(run.stdout)
