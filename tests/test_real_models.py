@@ -3,9 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autodeploy import SamplingParams
-from support.engines import start
+from support.engines import logits_of, start
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.oldest]
 
 PROMPTS = [
     "Hi",
@@ -28,15 +28,11 @@ def test_greedy_tokens_equal_transformers(name):
     with start(name, max_num_tokens=32) as llm:
         results = llm.generate(PROMPTS, SamplingParams(max_tokens=10))
 
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    model, inputs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer(PROMPTS, padding=True)
-    inputs = inputs.convert_to_tensors("pt")
-    generated = model.generate(**inputs, max_new_tokens=10, do_sample=False, pad_token_id=tokenizer.eos_token_id)
-    for prompt, result, tokens in zip(
-        PROMPTS, results, generated[:, inputs.input_ids.shape[1] :].tolist(), strict=True
-    ):
-        if tokenizer.eos_token_id in tokens:
-            tokens = tokens[: tokens.index(tokenizer.eos_token_id) + 1]
-        assert (result.prompt_token_ids, result.outputs[0].token_ids) == (tokenizer.encode(prompt), tokens)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        given, tokens = tokenizer.encode(prompt), result.outputs[0].token_ids
+        assert result.prompt_token_ids == given
+        assert tokens == logits_of(model, given + tokens)[len(given) - 1 : -1].argmax(-1).tolist()
+        assert tokenizer.eos_token_id not in tokens[:-1] and (len(tokens) == 10 or tokens[-1] == tokenizer.eos_token_id)
         assert result.outputs[0].text == tokenizer.backend_tokenizer.decode(tokens)

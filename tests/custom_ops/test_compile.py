@@ -10,6 +10,7 @@ from support import cross_compile
 
 def compile_for(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}  # neither changes the shared memory
     command = [sys.executable, "-m", cross_compile.__name__, *map(str, arguments)]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -17,6 +18,7 @@ def compile_for(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 @pytest.mark.parametrize("capability", cross_compile.TARGETS)
 def test_kernels_compile_and_fit(capability):
     thorough = ["thorough"] if capability in (86, 90) else []  # the least shared memory, and the most features

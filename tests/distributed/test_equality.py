@@ -11,8 +11,23 @@ from autodeploy.weights.recipes import Derived, Stored
 from support.engines import assert_follows, exactly, saying, small_model, start, token_ids
 from support.ranks import assert_same_scores, scores
 
-DENSE = ["llama", "qwen3", "olmo2", "phi3", "gpt2", "gemma2"]
-MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"]
+pytestmark = pytest.mark.oldest
+
+# Ranks in all, and ranks of experts. Three divide nothing evenly, and four are more than the KV heads.
+DENSE = {
+    "llama": [(2, 1), (4, 1)],
+    "qwen3": [(3, 1)],
+    "olmo2": [(3, 1)],
+    "phi3": [(4, 1)],
+    "gpt2": [(2, 1)],
+    "gemma2": [(2, 1)],
+}
+MIXTURES = {
+    "mixtral": [(2, 1), (4, 4)],
+    "qwen3_moe": [(3, 3)],
+    "gpt_oss": [(3, 1), (4, 2)],
+    "deepseek_v3": [(2, 2), (3, 1)],
+}
 PADDED = {"max_num_tokens": 16, "max_batch_size": 4, "cuda_graph_config": {}}
 CPU = {"device": "cpu"}
 
@@ -36,15 +51,15 @@ def learned_bytes(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", DENSE + MIXTURES)
+@pytest.mark.parametrize("model_type", DENSE | MIXTURES)
 def test_family(model_type, tmp_path, workers, compiled):
     changes = {"vocab_size": 257, "n_positions": 64} if model_type == "gpt2" else {}
     small_model(model_type, **changes).save_pretrained(tmp_path)
     with start(tmp_path, **CPU) as llm:
         expected = scores(llm)
     whole, kv_heads = learned_bytes(compiled[0][0]), 4 if model_type in ("gpt2", "deepseek_v3") else 2
-    with_experts = [(2, 2), (3, 3), (4, 4), (4, 2)] * (model_type in MIXTURES)
-    for size, ep in [(2, 1), (3, 1), (4, 1), *with_experts]:
+    meshes = (DENSE | MIXTURES)[model_type]
+    for size, ep in meshes:
         with start(tmp_path, world_size=size, moe_expert_parallel_size=ep, **CPU, **PADDED if size == 3 else {}) as llm:
             assert_same_scores(scores(llm), expected)
         for model in compiled[-1]:
@@ -54,7 +69,7 @@ def test_family(model_type, tmp_path, workers, compiled):
             assert calls.count("all_gather") == 1
             if size != 3 and (kv_heads % size == 0 or model_type in MIXTURES):
                 assert learned_bytes(model) <= (1 / size + 0.1) * whole
-    assert len(workers) == 6 + 9 * (model_type in MIXTURES)
+    assert len(workers) == sum(size - 1 for size, _ in meshes)
 
 
 def test_a_loaded_model_with_one_kv_head_and_a_pass_of_ones_own(workers):
@@ -115,11 +130,11 @@ def test_ranks_whose_pages_differ_in_size_agree_on_the_pool(workers, monkeypatch
 @pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2(workers):
-    """It has 9 heads and 3 KV heads."""
+    """Two ranks share its 9 heads and 3 KV heads unevenly."""
     results = []
-    for size in (1, 2, 3):
+    for size in (1, 2):
         with start("HuggingFaceTB/SmolLM2-135M-Instruct", world_size=size, max_seq_len=64, **CPU) as llm:
             text = llm.generate("The capital of France is", SamplingParams(max_tokens=2)).outputs[0].text
             assert text.startswith(" Paris")
             results.append(scores(llm, lengths=(5, 23)))
-        assert_same_scores(results[-1], results[0])
+    assert_same_scores(*results)

@@ -168,11 +168,10 @@ print(worker.pid, len(result.outputs[0].token_ids), flush=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["file", "stdin"])
-def test_a_script_with_no_guard_runs_once_survives_ctrl_c_and_exits(way, llama_folder, tmp_path):
-    code = SCRIPT.format(folder=str(llama_folder))
-    (tmp_path / "script.py").write_text(code)
-    result = python(tmp_path / "script.py" if way == "file" else "-", input=code, start_new_session=True)
+def test_a_script_with_no_guard_runs_once_survives_ctrl_c_and_exits(llama_folder, tmp_path):
+    """The next two tests have a main module with no file."""
+    (tmp_path / "script.py").write_text(SCRIPT.format(folder=str(llama_folder)))
+    result = python(tmp_path / "script.py", start_new_session=True)
     assert result.returncode == 0, result.stderr
     top, pid, count = result.stdout.split()
     assert (top, count) == ("TOP", "3") and is_gone(int(pid))

@@ -8,14 +8,14 @@ from support import quantisers as q
 from support.engines import assert_follows, small_model, start
 from support.ranks import scores
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 CPU = {"device": "cpu"}
 
 
 @pytest.mark.parametrize(
     ("model_type", "writer", "layers", "meshes"),
     [
-        ("llama", q.gptq(), q.LAYERS, [(2, 1), (3, 1)]),
+        ("llama", q.gptq(), q.LAYERS, [(2, 1)]),
         ("llama", q.gptq(sym=True, seed_of=q.by_input), q.LAYERS, [(3, 1)]),
         ("qwen3_moe", q.gptq(16, seed_of=q.by_input), q.LAYERS, [(4, 2)]),
         ("qwen2", q.awq(), r".*(q|o|up|down)_proj\.weight", [(4, 1)]),

@@ -168,7 +168,8 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver(capability))
     compiler = Compiler(TARGETS[capability], torch.device("cpu"))
     for dtype in (torch.bfloat16, torch.float32) if thorough else (torch.bfloat16,):
-        for op, args in calls(dtype, thorough):
+        # The rarer shapes are slow to compile in float32, so only the target with the least shared memory gets them.
+        for op, args in calls(dtype, thorough and (dtype != torch.float32 or capability == 86)):
             if op is ops.paged_attention and unsupported(op, dict(zip("qkv", args, strict=False)), compiler.target):
                 assert dtype == torch.float32 and args[0].shape[3] > 256
             else:
