@@ -1,6 +1,5 @@
 """The `autodeploy` command. A command imports torch only when it runs, so that help is instant."""
 
-import atexit
 import gc
 import sys
 
@@ -38,7 +37,6 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"autodeploy {__version__}")
         return
     gc.set_threshold(_GC_THRESHOLD)
-    atexit.register(gc.freeze)  # or the exit would walk all of torch's objects, several times
     command = typer.main.get_command(app)
     if arguments and arguments[0] not in (*command.commands, "-h", "--help"):  # type: ignore[attr-defined]
         arguments = ["generate", *arguments]
