@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +12,7 @@ from tokenizers import Tokenizer
 
 from autodeploy.compile.cache import cache_folder, store
 from autodeploy.frontend.info import ModelSource
-from autodeploy.frontend.tokenizer import choose_tokenizer, encodes_with_backend_alone
+from autodeploy.frontend.tokenizer import choose_tokenizer, encodes_with_backend_alone, kind_of, load_tokenizer
 
 _FILES = ("*.json", "*.txt", "*.model", "*.tiktoken")
 
@@ -21,16 +20,16 @@ _FILES = ("*.json", "*.txt", "*.model", "*.tiktoken")
 class SavedTokenizer:
     """What generating needs of a transformers tokenizer. Once the whole one is loaded, it defers to that."""
 
-    def __init__(self, saved: str, load: Callable[[], Any]) -> None:
+    def __init__(self, saved: str, folder: Path) -> None:
         header, backend = saved.split("\n", 1)
-        self._backend, self._load = Tokenizer.from_str(backend), load
+        self._backend, self._folder = Tokenizer.from_str(backend), folder
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.eos_token_id, self._backend.encode_special_tokens = json.loads(header)
+        self.eos_token_id, self._backend.encode_special_tokens, self._kind = json.loads(header)
 
     @functools.cached_property
     def whole(self) -> Any:
-        return self._load()
+        return load_tokenizer(self._folder, False, self._kind)
 
     @property
     def backend_tokenizer(self) -> Tokenizer:
@@ -49,9 +48,9 @@ def find_tokenizer(source: ModelSource, given: Any, use_cache: bool) -> Any:
         return load()
     path = cache_folder() / f"{_key(source.folder)}.tokenizer"
     with suppress(Exception):
-        return SavedTokenizer(path.read_text("utf-8"), load)
+        return SavedTokenizer(path.read_text("utf-8"), source.folder)
     if (tokenizer := load()) is not None and encodes_with_backend_alone(tokenizer):
-        header = json.dumps([tokenizer.eos_token_id, tokenizer.split_special_tokens])
+        header = json.dumps([tokenizer.eos_token_id, tokenizer.split_special_tokens, kind_of(tokenizer)])
         store(path, lambda file: file.write_text(f"{header}\n{tokenizer.backend_tokenizer.to_str()}", "utf-8"))
     return tokenizer
 

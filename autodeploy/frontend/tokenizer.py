@@ -34,13 +34,14 @@ def choose_tokenizer(source: ModelSource, given: Any) -> Any:
     return given
 
 
-def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool, kind: str = "AutoTokenizer") -> Any:
+    """`kind` is a class of transformers. Importing AutoTokenizer, which only chooses one, takes seconds."""
+    import transformers
 
     if Path(name).is_dir() and not has_tokenizer(Path(name)):
         raise ModelLoadError(f"{name} holds no tokenizer. Give another as `tokenizer`, or set skip_tokenizer_init.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = getattr(transformers, kind).from_pretrained(name, trust_remote_code=trust_remote_code)
         if not tokenizer.chat_template and (file := Path(name) / "chat_template.json").is_file():
             tokenizer.chat_template = read_json(file).get("chat_template")  # a multimodal model's processor keeps it
         return tokenizer
@@ -49,6 +50,14 @@ def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool) -> Any:
             f"Cannot load a tokenizer from {name}: {first_line(error).rstrip('.')}. "
             "Give another as `tokenizer`, or set skip_tokenizer_init and pass token ids."
         ) from error
+
+
+def kind_of(tokenizer: Any) -> str:
+    """What `load_tokenizer` can load it again with."""
+    import transformers
+
+    name = type(tokenizer).__name__
+    return name if getattr(transformers, name, None) is type(tokenizer) else "AutoTokenizer"
 
 
 def encodes_with_backend_alone(tokenizer: Any) -> bool:

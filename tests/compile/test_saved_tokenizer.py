@@ -29,6 +29,8 @@ def assert_saved_equals_transformers(folder):
         assert ids == reference.encode(text, add_special_tokens=special)
         assert saved.backend_tokenizer.decode(ids, special) == reference.backend_tokenizer.decode(ids, special)
     assert saved.eos_token_id == reference.eos_token_id and "whole" not in vars(saved)
+    assert type(saved.whole) is type(reference) and saved.whole.chat_template == reference.chat_template
+    assert saved.whole.encode(text) == reference.encode(text)
 
 
 @pytest.mark.parametrize("split_special_tokens", [False, True])
