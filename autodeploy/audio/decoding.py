@@ -10,6 +10,7 @@ from typing import Any
 import av
 import numpy as np
 
+from autodeploy.audio import wav
 from autodeploy.audio.sources import BLOCK_S, RATES_HZ, Blocks, mono, too_long
 from autodeploy.errors import AudioError
 
@@ -21,7 +22,6 @@ _CONTAINERS = (
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 # Others may guess their duration from the first packets' bit rate, and be several times too high.
 _KNOW_DURATION = ("aiff", "caf", "flac", "matroska", "mov", "wav")
-_AFTER_WAV = (b"ID3", b"id3 ", b"TAG", b"APET", b"LIST", b"RIFF")
 _MAX_BAD_PACKETS = 8  # tags and cut ends make a few
 _MAX_EMPTY_STRETCHES = 2**16  # of 64 KiB each
 _LEAST_GAP_S, _MAX_GAP_S = 0.05, 600.0
@@ -33,15 +33,12 @@ def decode(source: Any, rate: int, max_duration_s: float | None) -> Blocks:
         with ExitStack() as stack:
             if isinstance(source, str | os.PathLike):
                 source = stack.enter_context(open(os.path.expanduser(source), "rb"))
-            file = _Seekable(source) if getattr(source, "seekable", bool)() else _Readable(source)
-            unfinished = isinstance(file, _Seekable) and _outgrew_its_header(source)
-            options = _OPTIONS | ({"ignore_length": "1"} if unfinished else {})
-            container: Any = stack.enter_context(av.open(file, "r", container_options=options))  # type: ignore[call-overload]
+            seekable = getattr(source, "seekable", bool)()
+            if seekable and max_duration_s:
+                _require_short(source, max_duration_s)
+            container = stack.enter_context(_open(_for_ffmpeg(source, seekable)))
             if not container.streams.audio:
                 raise AudioError("The file has no audio track.")
-            duration = container.duration if container.format.name.partition(",")[0] in _KNOW_DURATION else None
-            if max_duration_s and (duration or 0) > (max_duration_s + 1) * av.time_base:
-                raise too_long(max_duration_s)
             # Subtitles count from the start of the picture, which can be before that of the sound.
             is_film = container.streams.video and container.start_time is not None
             yield from _converted(
@@ -49,7 +46,7 @@ def decode(source: Any, rate: int, max_duration_s: float | None) -> Blocks:
             )
     except av.FFmpegError:
         advice = "WAV, FLAC, MP3, MP4, Ogg and WebM all work."
-        if not isinstance(file, _Seekable):
+        if not seekable:
             advice = "MP4, M4A and CAF usually cannot come from a pipe: name the file."
         raise AudioError(f"The file is not audio, or is damaged. {advice}") from None
     except AudioError:
@@ -69,33 +66,49 @@ def resample(blocks: Iterable[np.ndarray], given_rate: int, rate: int) -> Blocks
         yield from (one.to_ndarray()[0] for one in resampler.resample(frame))
 
 
-def _outgrew_its_header(file: Any) -> bool:
-    """Whether samples follow a WAV's stated end, as when its recorder was stopped before it could write the length."""
-    start, head, rest = file.tell(), file.read(12), b""
-    if head[:4] == b"RIFF" and head[8:] == b"WAVE":
-        size = int.from_bytes(head[4:8], "little")
-        file.seek(start + 8 + size + size % 2)
-        rest = file.read(1024)
-    file.seek(start)
-    return len(rest) == 1024 and not rest.startswith(_AFTER_WAV)
+def _open(file: Any) -> Any:
+    return av.open(file, "r", container_options=_OPTIONS)
 
 
-class _Readable:
+def _require_short(source: Any, max_duration_s: float) -> None:
+    """By its header, so that nothing is transcribed in vain."""
+    start = source.tell()
+    with _open(_Seekable(source)) as container:
+        duration = container.duration if container.format.name.partition(",")[0] in _KNOW_DURATION else None
+    if (duration or 0) > (max_duration_s + 1) * av.time_base:
+        raise too_long(max_duration_s)
+    source.seek(start)
+
+
+def _for_ffmpeg(source: Any, seekable: bool) -> "_Stream | _Seekable":
     """Without the file's name, which FFmpeg would take as a hint, and without `close`."""
+    if wav.is_wav(head := wav.exactly(source.read, 12)):
+        return _Stream(wav.unbroken(head, source.read))
+    if not seekable:
+        return _Stream(itertools.chain([head], wav.pieces(source.read)))
+    source.seek(source.tell() - len(head))
+    return _Seekable(source)
 
+
+class _Stream:
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces, self._held = filter(None, pieces), b""
+
+    def read(self, size: int) -> bytes:
+        data = self._held or next(self._pieces, b"")
+        self._held = data[size:]
+        return data[:size]
+
+
+class _Seekable:
     def __init__(self, file: Any) -> None:
-        self._file, self.read = file, file.read
+        self._file, self.read, self.tell = file, file.read, file.tell
 
-
-class _Seekable(_Readable):
     def seek(self, offset: int, whence: int) -> int:
         try:
             return self._file.seek(offset, whence)
         except (OSError, ValueError, OverflowError):  # a damaged header can point anywhere
             return -1
-
-    def tell(self) -> int:
-        return self._file.tell()
 
 
 def _packets(container: Any, stream: Any) -> Iterator[av.Packet]:

@@ -69,12 +69,11 @@ def test_arrays_of_any_type_and_files_of_any_kind(tmp_path):
     x = tone()
     arrays = [np.float64(x), np.float16(x), np.int16(x * 2**15), np.int32(x * 2**31), np.uint8(x * 128 + 128)]
     (path := tmp_path / "http:é 1.mp3").write_bytes(data := wav(x[None], RATE))
-    unseekable = type("Pipe", (), {"read": io.BytesIO(data).read})()
     tagged = wav(x[None], RATE, b"LIST" + struct.pack("<I", 16) + b"INFOINAM\x04\0\0\0\xe9t\xe9\0")  # not UTF-8
     for audio in (
         *((array, RATE) for array in (*arrays, torch.tensor(x).bfloat16(), x.tolist(), x[:, None])),
         {"array": tone(48000), "sampling_rate": 48000.0},
-        *(path, str(path), bytearray(data), io.BytesIO(data), unseekable, tagged),
+        *(path, str(path), bytearray(data), io.BytesIO(data), piped(data), tagged),
     ):
         assert_is_tone(samples_of(audio))
     assert not len(samples_of(wav(np.empty((1, 0)), 8000))) and not len(samples_of((np.empty(0), 8000)))
@@ -148,6 +147,8 @@ def test_the_duration_is_bounded_whatever_the_header_says():
     for audio in (encoded(tone(seconds=3)), encoded(tone(seconds=3), "adts", "aac"), (tone(seconds=3), RATE)):
         with pytest.raises(AudioError, match="limit of 2 s"):
             list(blocks_of(audio, None, RATE, 2))
+    with pytest.raises(AudioError, match="limit of 20 s"):  # at once, where the header is sure
+        next(blocks_of(wav(np.zeros((1, 30 * RATE)), RATE), None, RATE, 20))
 
 
 def test_a_duration_that_is_only_a_guess_refuses_nothing():
@@ -218,9 +219,26 @@ def test_hiss_and_hum_are_steady_unless_something_speaks_under_them():
     assert all(sound_of(x, RATE, True) for x in (bursts(5), hum + bursts(30) / 30, bursts(30) * 2 + hiss(30)))
 
 
-@pytest.mark.parametrize(
-    ("after", "seconds"), [(np.int16(tone() * 32767).tobytes(), 2), (b"ID3" + bytes(5000), 1)], ids=["samples", "a tag"]
-)
-def test_a_wav_is_read_past_its_stated_end_only_for_samples(after, seconds):
-    samples = np.concatenate(list(blocks_of(wav(tone()[None], RATE) + after, None, RATE, None)))
-    np.testing.assert_allclose(samples, np.tile(tone(), seconds), atol=1e-4)
+def piped(data):
+    """It cannot seek, and its reads come up short."""
+    file = io.BytesIO(data)
+    return type("Pipe", (), {"read": lambda self, size: file.read(min(size, 999))})()
+
+
+def with_sizes(data, whole, samples):
+    return data[:4] + struct.pack("<I", whole) + data[8:40] + struct.pack("<I", samples) + data[44:]
+
+
+@pytest.mark.parametrize("given", [bytes, piped])
+def test_a_wav_gives_all_its_samples_and_no_tag_whatever_its_header_says(given):
+    one, two, chunk = wav(tone()[None], RATE), wav(tone(seconds=2)[None], RATE), b"iXML" + struct.pack("<I", 5001)
+    for data in (
+        *(with_sizes(two, size + 36, size) for size in (0, 1001, 2 * RATE, 2**31)),
+        with_sizes(two, len(two) - 8, 2 * RATE),
+        with_sizes(two, len(two) + 5002, 4 * RATE) + chunk + b"a" * 5002,
+        two + b"ID3" + b"a" * 5000,
+        one + one,
+    ):
+        np.testing.assert_allclose(samples_of(given(data)), tone(seconds=2), atol=1e-4)
+    with pytest.raises(AudioError, match="different formats"):
+        samples_of(given(one + wav(tone()[None], 8000)))
