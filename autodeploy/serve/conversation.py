@@ -51,7 +51,7 @@ def _plain(dialect: Dialect, message: Message) -> dict[str, Any]:
     plain = message.model_dump(exclude_none=True)
     if unsupported := plain.keys() & {"function_call", "audio"}:
         raise ApiError(400, f"A message's {min(unsupported)} is not supported. Use content or tool_calls.", "messages")
-    parts = message.content or ""
+    parts = message.content or message.refusal or ""
     plain["content"] = parts if isinstance(parts, str) else "".join(part.text for part in parts)
     if message.role == "developer" and not dialect.knows_developer:
         plain["role"] = "system"

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from autodeploy.errors import AutoDeployError, EngineError, OptionError
@@ -41,8 +40,6 @@ class ApiError(AutoDeployError):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"{error.detail}. /openapi.json lists the routes.", headers=error.headers)
     if isinstance(error, OptionError) or (isinstance(error, EngineError) and isinstance(error.__cause__, OptionError)):
         return ApiError(400, str(error))
     if isinstance(error, EngineError):

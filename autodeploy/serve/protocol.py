@@ -133,6 +133,7 @@ class ToolCall(OpenFields):
 class Message(OpenFields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Items[TextPart] | str | None = None
+    refusal: str | None = None
     tool_calls: Items[ToolCall] | None = None
 
 

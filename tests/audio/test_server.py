@@ -124,6 +124,8 @@ def test_bad_uploads(server):
         reply = server.fetch("/v1/audio/transcriptions", body, FORM | headers)
         assert reply[0] == status and message in reply[1], reply
     assert server.fetch(f"/v1/audio/transcriptions?token={KEY}", b"")[0] == 401
+    with pytest.raises(openai.NotFoundError, match=r"speech model.*/v1/audio/transcriptions"):
+        server.chat()
 
 
 @pytest.mark.parametrize("stream", ["true", "false"])

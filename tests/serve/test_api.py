@@ -256,6 +256,14 @@ def test_other_routes_methods_and_types_are_refused(server):
         415: server.fetch("/v1/completions", {"prompt": "a"}, {"Content-Type": "text/plain"}),
     }.items():
         assert reply[0] == status and json.loads(reply[1])["error"]["message"]
+    with pytest.raises(openai.NotFoundError, match=r"text model.*/v1/completions"):
+        server.client.audio.transcriptions.create(model=NAME, file=b"")
+
+
+def test_an_earlier_refusal_stays_in_the_conversation(server):
+    for reply in ({"content": "the dog"}, {"refusal": "the dog"}):
+        server.chat([*HI, {"role": "assistant", **reply}, *HI], max_tokens=1)
+    assert server.llm.submitted[-1][0] == server.llm.submitted[-2][0]
 
 
 def test_a_request_that_offers_http_2_keeps_its_body(server):
