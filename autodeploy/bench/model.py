@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from autodeploy.bench.protocol import Request
 from autodeploy.bench.reference import MODELS
 from autodeploy.errors import ModelLoadError
+
+_MAX_START_IDS = 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Model:
     @property
     def is_reference(self) -> bool:
         return self.folder in MODELS.values()
+
+    def seq_len(self, request: Request) -> int:
+        """The positions that it takes. An encoder has its own for the prompt, and the decoder starts with its marks."""
+        prompt, output = request.lengths
+        return output + (_MAX_START_IDS if self.config.get("is_encoder_decoder") else prompt)
 
     def tokenizer(self, options: dict[str, Any]) -> Any:
         from autodeploy.frontend.tokenizer import load_tokenizer

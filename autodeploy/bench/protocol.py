@@ -38,7 +38,7 @@ class Setup:
     options: dict[str, Any] = field(default_factory=dict)
     """From `--config` and the flags, under `LLM`'s names. Raise `OptionError` for one that you cannot honour."""
     max_seq_len: int | None = None
-    """The longest request, prompt and output together. It is the default for the option of that name."""
+    """The longest request, prompt and output together, less what goes to an encoder. That option's default."""
     random_weights: bool = False
     streaming: bool = False
     detokenize: bool = False

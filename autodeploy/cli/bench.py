@@ -91,7 +91,7 @@ def _measure(
     timeout_s = number("--timeout", timeout, 0, 1e9, above_low=True)
     kept = {"keep_outputs": bool(output_json), "keep_samples": bool(iteration_log)}
     plan = make_plan(subject, loads, dataset, workload, num_requests, seed, warmup=warmup, timeout_s=timeout_s, **kept)
-    longest = max(sum(request.lengths) for request in plan.points[0][1])
+    longest = max(map(plan.model.seq_len, plan.points[0][1]))
     setups = subject.setups(plan.model, max_seq_len=longest, streaming=streaming or is_latency, eos_id=eos_id)
 
     runs = run_plan(plan, setups)

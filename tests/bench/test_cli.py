@@ -23,6 +23,12 @@ TRTLLM_KEYS = {
 }
 
 
+def test_an_encoders_prompt_does_not_count_towards_max_seq_len(bench, dataset, workspace):
+    dataset(50)
+    (workspace / "model" / "config.json").write_text('{"vocab_size": 100, "is_encoder_decoder": true}')
+    assert "the longest request has 6 tokens" in bench(f"{RUN} --max_seq_len 5").code
+
+
 def test_a_trtllm_bench_command_line(bench, dataset, workspace):
     dataset(50, 50, 50)
     config = "max_batch_size: 1\r\n\r\ndtype: half\r\nkv_cache_config:\r\n  tokens_per_block: 32"
