@@ -49,8 +49,8 @@ def write_samples(path: Path, runs: Sequence[Run]) -> None:
 
 def write_outputs(path: Path, runs: Sequence[Run], model: Model, options: dict[str, Any]) -> None:
     """Each output by its request's place in the dataset: as text, or as token ids if there is no tokenizer."""
-    decode = list
-    if any(record.token_ids and not record.text for run in runs for record in run.trace.records):
+    decode, has_text = list, options.get("tokenizer") or not model.is_reference  # looking imports transformers
+    if has_text and any(record.token_ids and not record.text for run in runs for record in run.trace.records):
         with suppress(ModelLoadError):
             decode = model.tokenizer(options).decode
     outputs = [
