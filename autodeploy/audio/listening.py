@@ -23,7 +23,8 @@ Language = tuple[str, float | None]
 """A code, and its probability if it was detected."""
 
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-_SURE_LOGPROB = -0.5  # text that is likelier than this stands, although the model expected no speech
+# Text that is likelier than these stands, although the model expected no speech. It mostly invents stock phrases.
+_PHRASE_LOGPROB, _SPEECH_LOGPROB, _PHRASE_TOKENS = -0.5, -1.0, 16
 
 
 class Place(NamedTuple):
@@ -143,7 +144,8 @@ class Listener:
                 break
         if self._doubts(said.no_speech_prob):
             logprobs = said.logprobs[: reading.spans[-1].stop] if reading.spans else [-math.inf]
-            if reading.looped or np.mean(logprobs) < _SURE_LOGPROB:
+            least = _SPEECH_LOGPROB if len(logprobs) > _PHRASE_TOKENS else _PHRASE_LOGPROB
+            if reading.looped or np.mean(logprobs) < least:
                 return Heard()
         return self._heard(reading, said, place, language)
 

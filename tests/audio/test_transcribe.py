@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from autodeploy import AudioError, EngineError, OptionError, Segment, Transcript, UnsupportedModelError
+from autodeploy.audio import listening
 from autodeploy.audio.handle import Progress, TranscriptionHandle
 from autodeploy.audio.reading import Reader
 from autodeploy.audio.recording import LOOKAHEAD
@@ -22,7 +23,7 @@ from autodeploy.cli import main
 from autodeploy.errors import ModelLoadError
 from autodeploy.frontend.info import ModelSource
 from autodeploy.frontend.speech import read_speech_format
-from autodeploy.runtime.scripts import Alphabet
+from autodeploy.runtime.scripts import Alphabet, ScriptedParams
 from support.engines import PATIENCE_S, edit_json, eventually, start
 from support.speech import RATE, bursts, encoded, hiss
 
@@ -118,6 +119,17 @@ def test_where_the_model_expects_no_speech_only_sure_text_stands(dictated):
     dictated.script = None  # its own words are all unlikely
     assert dictated.llm.transcribe(CLIP, max_tokens=9, timestamps=False).text
     assert not dictated.llm.transcribe(CLIP, max_tokens=9, timestamps=False, no_speech_threshold=0).text
+
+
+def test_speech_in_noise_is_not_dropped_for_being_less_sure_than_a_stock_phrase(dictated, monkeypatch):
+    class Unsure(list):
+        def __getitem__(self, index):
+            return [[-0.7, 0]] * len(list.__getitem__(self, index)) if isinstance(index, slice) else [-0.7, 0]
+
+    monkeypatch.setattr(listening, "ScriptedParams", lambda **fields: ScriptedParams(**fields, scores=Unsure()))
+    sentence = " the morning train was late again, so we walked"
+    assert both_ways(dictated, CLIP, [0, sentence, 4]) == [(0, 4, sentence)]
+    assert both_ways(dictated, CLIP, [0, " Thank you.", 4]) == []
 
 
 def test_a_prompt_stays_text_and_keeps_its_end(dictated):
