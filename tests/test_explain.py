@@ -71,6 +71,20 @@ def test_the_cache_gets_its_share_of_what_the_weights_leave(config_only, monkeyp
 
 
 @pytest.mark.slow
+def test_a_draft_model_takes_its_share_of_the_memory(config_only, monkeypatch):
+    for module in ("explain.memory", "runtime.memory", "sizing", "speculation"):
+        monkeypatch.setattr(f"autodeploy.{module}.free_bytes", lambda device: GIB)
+    drafting = {"decoding_type": "DraftTarget", "speculative_model": config_only}
+    options = {"model_kwargs": {"intermediate_size": 2**18, "max_position_embeddings": 2**16}, "max_num_tokens": 64}
+    result = explain(config_only, device="cpu", speculative_config=drafting, **options)
+    plan, draft = result.memory, result.memory.draft
+    left = GIB - plan.weight_bytes - plan.step_bytes - draft.weight_bytes
+    pools = result.options.kv_cache_config.free_gpu_memory_fraction * left
+    assert draft.cache_bytes >= 2**20 and plan.cache_bytes + draft.cache_bytes == pytest.approx(pools, abs=2**15)
+    assert "Draft model's weights" in repr(result)
+
+
+@pytest.mark.slow
 def test_a_length_that_the_cache_cannot_hold_is_refused_as_the_engine_does(config_only):
     options = {"device": "cpu", "max_seq_len": 200, "kv_cache_config": {"max_tokens": 64}}
     with pytest.raises(NotEnoughMemoryError) as error:

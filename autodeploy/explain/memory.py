@@ -44,6 +44,12 @@ class MemoryPlan:
     """Of the weights' bytes, those in each quantised form."""
     from_config: bool
     """Whether a checkpoint's config had to tell which of its layers are quantised."""
+    draft: "MemoryPlan | None" = None
+    """That of a draft model on the same device."""
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.num_pages * self.layout.page_bytes(self.limits.page_size)
 
     @property
     def paging(self) -> Paging:
@@ -65,22 +71,23 @@ class MemoryPlan:
         fitting_length(self.paging, self.num_pages, limits, options)
 
 
-def plan_memory(model: CompiledModel, options: Options) -> MemoryPlan:
+def plan_memory(model: CompiledModel, options: Options, draft: MemoryPlan | None = None) -> MemoryPlan:
     limits, free = limits_for(model, options), free_bytes(options.device)
     step = max(_largest_op(model.body, limits.max_num_tokens), _largest_op(model.head, limits.max_logit_rows))
     if model.encoder:
         each = limits.max_encoder_len if model.encoder_info and model.encoder_info.features else 1
         step = max(step, _largest_op(model.encoder, limits.max_encoder_tokens // each))
-    plan = MemoryPlan(
-        model.weight_bytes, model.cache_layout, limits, free, step, 0, _packed(model), bool(model.info.quantization)
-    )
-    taken = model.weight_bytes + step
-    if taken >= free:
-        return plan
+    from_config = bool(model.info.quantization)
+    plan = MemoryPlan(model.weight_bytes, model.cache_layout, limits, free, step, 0, _packed(model), from_config, draft)
+    draft_weights, draft_cache = (draft.weight_bytes, draft.cache_bytes) if draft else (0, 0)
+    taken = model.weight_bytes + step + draft_weights
     # The engine takes its share of what is free once the weights are loaded. Here they are not, so the share shrinks.
+    left = free - taken - draft_cache / options.kv_cache_config.free_gpu_memory_fraction
+    if left <= 0:
+        return plan
     idle: Any = SimpleNamespace(rehearse=lambda: None)
-    pages = pool_capacity(model, idle, plan.paging, limits, with_memory_share(options, 1 - taken / free))
-    reserved = taken + Sampler.extra_bytes(limits.max_batch_size + 1, model.info.vocab_size)
+    pages = pool_capacity(model, idle, plan.paging, limits, with_memory_share(options, left / free))
+    reserved = taken + draft_cache + Sampler.extra_bytes(limits.max_batch_size + 1, model.info.vocab_size)
     room = pool_bytes(options.device, idle.rehearse, 1.0, reserved, free) // plan.layout.page_bytes(limits.page_size)
     return dataclasses.replace(plan, num_pages=max(min(pages, room - 1), 0))
 
@@ -129,7 +136,7 @@ def memory_table(plan: MemoryPlan) -> Table:
         (f"Cache for {limits.max_seq_len:,} tokens", in_units(sequence_pages * page_bytes), "exact: one full sequence"),
         ("Free memory", in_units(plan.free_bytes), "now, before loading"),
         ("Activations", in_units(plan.step_bytes), f"estimate: the largest op at {limits.max_num_tokens:,} tokens"),
-        ("Cache pool", in_units(plan.num_pages * page_bytes), f"estimate: {plan.num_pages:,} pages"),
+        ("Cache pool", in_units(plan.cache_bytes), f"estimate: {plan.num_pages:,} pages"),
     ]
     if windows:
         rows.append(("Tokens that fit", f"{plan.num_tokens:,}", "estimate: all sequences together"))
@@ -140,6 +147,9 @@ def memory_table(plan: MemoryPlan) -> Table:
         rows.insert(2, ("State per sequence", in_units(state_pages * page_bytes), "exact: recurrent layers"))
         rows.append(("States that fit", f"{plan.num_pages // state_pages:,}", "estimate: tokens share their pool"))
     rows[1:1] = [("  of which packed", in_units(size), form) for form, size in plan.packed.items()]
+    if draft := plan.draft:
+        rows.append(("Draft model's weights", in_units(draft.weight_bytes), "by its config"))
+        rows.append(("Draft model's cache pool", in_units(draft.cache_bytes), f"estimate: {draft.num_pages:,} pages"))
     notes = []
     if 0 < plan.num_pages < sequence_pages:
         notes.append(f"The pool is too small for one sequence of {limits.max_seq_len:,} tokens.")
