@@ -144,32 +144,28 @@ def _converted(frames: Iterable[av.AudioFrame], rate: int, origin_s: float) -> I
     for index, ((given_rate, *_), run) in enumerate(runs):
         if not RATES_HZ[0] <= given_rate <= RATES_HZ[1]:
             raise AudioError(f"The audio is at {given_rate:,} Hz. Rates from {RATES_HZ[0]:,} to {RATES_HZ[1]:,} work.")
-        blocks = _mixed(
-            _continuous(run, math.inf if index else origin_s, is_timed=not index), BLOCK_S * min(given_rate, 48_000)
-        )
+        size = BLOCK_S * min(given_rate, 48_000)
+        blocks = _continuous(run, size, math.inf if index else origin_s, is_timed=not index)
         yield from blocks if given_rate == rate else resample(blocks, given_rate, rate)
 
 
-def _continuous(frames: Iterable[av.AudioFrame], next_s: float, is_timed: bool) -> Iterator[np.ndarray]:
-    """As (samples, channels). What was lost or never sent becomes silence, so that later times stay right."""
-    interleave = av.AudioResampler("flt")
+def _continuous(frames: Iterable[av.AudioFrame], size: int, next_s: float, is_timed: bool) -> Iterator[np.ndarray]:
+    """Mono blocks of about `size`. What was lost or never sent becomes silence, so that later times stay right."""
+    held = av.AudioFifo()  # converting each small frame would take longer than decoding it
     for frame in frames:
         rate, start_s = frame.sample_rate, frame.time if is_timed and frame.time is not None else next_s
         if _LEAST_GAP_S < start_s - next_s < _MAX_GAP_S:  # a longer one is a clock that starts again
+            yield from _mixed(held)
             missing = round((start_s - next_s) * rate)
-            for done in range(0, missing, rate):
-                yield np.zeros((min(rate, missing - done), frame.layout.nb_channels), np.float32)
-        next_s = start_s + frame.samples / rate
-        yield from (one.to_ndarray().reshape(one.samples, -1) for one in interleave.resample(frame))
+            yield from (np.zeros(min(size, missing - done), np.float32) for done in range(0, missing, size))
+        next_s, frame.pts = start_s + frame.samples / rate, None
+        held.write(frame)
+        if held.samples >= size:
+            yield from _mixed(held)
+    yield from _mixed(held)
 
 
-def _mixed(parts: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    """FFmpeg's own mix needs to know where each channel's speaker stands, and drops some."""
-    held, count = [], 0
-    for samples in parts:
-        held.append(samples)
-        if (count := count + len(samples)) >= size:
-            yield mono(np.concatenate(held).T.copy())
-            held, count = [], 0
-    if held:
-        yield mono(np.concatenate(held).T.copy())
+def _mixed(held: av.AudioFifo) -> Iterator[np.ndarray]:
+    """Empties `held`. FFmpeg's own mix needs to know where each channel's speaker stands, and drops some."""
+    if (frame := held.read()) is not None:
+        yield from (mono(one.to_ndarray()) for one in av.AudioResampler("fltp").resample(frame))
