@@ -1,18 +1,20 @@
 import asyncio
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
+import typer
+from typer.testing import CliRunner
 
 from autodeploy import OptionError
 from autodeploy.bench.backends import closing, load_backend
+from autodeploy.bench.child import Outcome
 from autodeploy.bench.load import Driver, Load
 from autodeploy.bench.model import open_model
 from autodeploy.bench.options import options_for
 from autodeploy.bench.protocol import Request, Setup
 from autodeploy.bench.report import build_report
+from autodeploy.bench.reproduce import __main__ as reproduce
 from autodeploy.bench.runs import Plan, Run
 from support import vocabularies
 from support.tiny_models import tiny_model
@@ -81,8 +83,8 @@ def test_the_engines_side_by_side_on_a_shrunken_reference_model(bench, workspace
 
 @pytest.mark.slow
 def test_only_the_cold_start_compiles(bench, tiny):
-    result = bench("startup --backend autodeploy,transformers --report_json report.json", tiny[0])
-    ours = result.report["runs"][0]["startup"]
+    result = bench("startup --report_json report.json", tiny[0])
+    ours = result.report["startup"]
     assert result.code == 0
     assert "Export the graph" in ours["cold"]["phases_s"] and "Export the graph" not in ours["warm"]["phases_s"]
 
@@ -94,18 +96,19 @@ def test_only_the_cold_start_compiles(bench, tiny):
         ("rates -m qwen3-30b-a3b", 4),
         ("long", 1),
         ("designs -m deepseek-v2-lite-12", 2),
-        ("startup", 2),
         ("host", 2),
         ("sampling -w short", 7),
         ("soak", 5),
+        ("serving -m qwen3-0.6b", 3),
         ("cpu -m {}", 2),
     ],
 )
-def test_each_section_of_reproduce_runs(tiny, arguments, rows):
-    command = [sys.executable, "-m", "autodeploy.bench.reproduce", "--small", *arguments.format(tiny[0]).split()]
-    result = subprocess.run(command, capture_output=True, text=True)
+def test_each_section_of_reproduce_runs(tiny, arguments, rows, monkeypatch):
+    monkeypatch.setattr(reproduce, "run_in_child", lambda measure, job: measure(job) or Outcome())  # saves the imports
+    (app := typer.Typer()).command()(reproduce.reproduce)
+    result = CliRunner().invoke(app, ["--small", *arguments.format(tiny[0]).split()], catch_exceptions=False)
     table = [line for line in result.stdout.splitlines() if line.startswith("|")]
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.exit_code == 0, result.output
     assert len(table) == rows + 2 and len({line.count("|") for line in table}) == 1
 
 
