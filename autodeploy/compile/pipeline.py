@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -123,12 +124,21 @@ def _as_options(name: str, setting: Any) -> dict[str, Any]:
 
 
 def _configure(name: str, function: functools.partial[Any], options: dict[str, Any]) -> None:
-    parameters = list(inspect.signature(function.func).parameters.values())[1:]
+    parameters = list(_signature(function.func).parameters.values())[1:]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         settable = {parameter.name for parameter in parameters} - function.keywords.keys()
         for option in options.keys() - settable:
             raise unknown_name(f"option of the pass {name}:", option, {*settable, "enabled", "after"})
     function.keywords.update(options)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14, a user's annotations may name what only a type checker imports."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(function)
+    from annotationlib import Format
+
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def _example(exported: Exported) -> list[torch.Tensor]:

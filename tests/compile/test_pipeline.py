@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import pytest
 
@@ -48,6 +49,14 @@ def test_a_pass_can_be_switched_off_and_a_plain_function_placed(model):
     with start(model, transforms=transforms, verify_passes=True) as llm:
         assert_follows(model, llm, lengths=(9,), new_tokens=2)
     assert [seen.count(name) for name in ("rms_norm", "rsqrt", "rope", "paged_attention")] == [0, 5, 4, 2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_pass_may_be_annotated_with_names_that_only_a_type_checker_imports():
+    def mine(gm: GraphModule, *, factor: Factor = 2): ...  # noqa: F821
+
+    planned = plan_passes({"mine": {"function": graph_pass(mine), "factor": 3}}, 8)
+    assert {"factor": 3} in [function.keywords for function in planned]
 
 
 def test_verification_names_the_pass_that_broke_the_numbers(model):
