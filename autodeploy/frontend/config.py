@@ -1,6 +1,7 @@
 """Reads a model's config, with the user's `model_kwargs`. A change that would have no effect is an error."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -29,10 +30,7 @@ def load_config(source: ModelSource) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
         if source.model_kwargs:
-            # Built again from the file, so that fields which derive from the changed ones follow them.
-            changes, stated = copy.deepcopy(source.model_kwargs), type(config).get_config_dict(source.folder)[0]
-            original, config = config, type(config).from_dict(_changed(config, stated, changes))
-            _require_effect(original, config, source.model_kwargs)
+            config = _rebuilt(config, type(config).get_config_dict(source.folder)[0], source.model_kwargs)
     except AutoDeployError:
         raise
     except Exception as error:
@@ -43,13 +41,28 @@ def load_config(source: ModelSource) -> Any:
     return config
 
 
+def _rebuilt(original: Any, stated: dict[str, Any], changes: dict[str, Any]) -> Any:
+    """From the file again, so that fields which derive from the changed ones follow them."""
+
+    def built(fields: dict[str, Any]) -> Any:
+        return type(original).from_dict(copy.deepcopy(fields))
+
+    def is_ignored(change: dict[str, Any]) -> bool:
+        fields = _changed(original, stated, change)
+        return fields != stated and built(fields).to_dict() == built(stated).to_dict()
+
+    config = built(_changed(original, stated, changes))
+    _require_effect(config, changes, is_ignored)
+    return config
+
+
 def _changed(config: Any, stated: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`stated`, from which `config` was built, with `changes`."""
     result = dict(stated)
     for name, value in changes.items():
         if name in ("dtype", "torch_dtype"):
             raise OptionError(f"model_kwargs cannot set {name}. Use the option dtype.")
-        if not hasattr(config, name) and name != "quantization_config":
+        if not hasattr(config, name) and name not in (*stated, "quantization_config"):
             raise unknown_name("model_kwargs key", name, config.to_dict())
         own = getattr(config, name, None)
         if isinstance(own, transformers.PreTrainedConfig) and isinstance(value, dict):
@@ -85,13 +98,15 @@ def _merged(base: Any, change: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in change.items()}
 
 
-def _require_effect(original: Any, config: Any, changes: dict[str, Any]) -> None:
+def _require_effect(config: Any, changes: dict[str, Any], is_ignored: Callable[[dict[str, Any]], bool]) -> None:
+    """A value that does not end up in its own field may have set another, as `rope_theta` does."""
     for name, value in changes.items():
-        before, after = getattr(original, name, None), getattr(config, name, None)
-        if isinstance(before, transformers.PreTrainedConfig) and isinstance(value, dict):
-            _require_effect(before, after, value)
-        elif isinstance(value, int | float) and before == after != value:
+        own, is_field = getattr(config, name, None), hasattr(config, name)
+        if isinstance(own, transformers.PreTrainedConfig) and isinstance(value, dict):
+            _require_effect(own, value, lambda change, name=name: is_ignored({name: change}))  # type: ignore[misc]
+        elif (not is_field or (isinstance(value, int | float) and own != value)) and is_ignored({name: value}):
+            outcome = f"makes it {own!r}, from" if is_field else "takes it from"
             raise OptionError(
-                f"model_kwargs' {name}={value!r} has no effect: {type(config).__name__} makes it {after!r}, from its "
-                "other fields. Set those too."
+                f"model_kwargs' {name}={value!r} has no effect: {type(config).__name__} {outcome} its other fields. "
+                "Set those too."
             )

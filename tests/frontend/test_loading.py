@@ -131,6 +131,17 @@ def test_model_kwargs_are_never_ignored(tmp_path, model_type, changes, words):
         config_of(tmp_path, {"model_type": model_type}, changes)
 
 
+def test_model_kwargs_that_act_through_another_field(tmp_path):
+    untied = {"tie_word_embeddings": False}
+    for stated in ({}, untied):
+        assert not config_of(tmp_path, {"model_type": "t5"} | stated, untied).scale_decoder_outputs
+    stated = {"model_type": "llava", "text_config": {"model_type": "llama", "rope_theta": 5e5}}
+    config = config_of(tmp_path, stated, {"text_config": {"rope_theta": 1e6}})
+    assert config.text_config.rope_parameters["rope_theta"] == 1e6
+    with pytest.raises(OptionError, match="has no effect"):
+        config_of(tmp_path, {"rope_theta": 5e5, "rope_parameters": {"rope_theta": 5e5}}, {"rope_theta": 1e6})
+
+
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
