@@ -1,6 +1,7 @@
 """Exports a model, without its weights, to a graph with a dynamic number of tokens."""
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from autodeploy.custom_ops.cross import EncoderInfo
+from autodeploy.errors import AutoDeployError
 from autodeploy.frontend import key_mapping, seq2seq
 from autodeploy.frontend.computed import compute_absent
 from autodeploy.frontend.edits import runs_foreign_code, source_files
@@ -116,10 +118,18 @@ def export_source(source: ModelSource, checkpoint: Checkpoint, max_seq_len: int 
     elif source.folder is None:
         recipes = key_mapping.own_recipes(model)
     else:
-        recipes = key_mapping.checkpoint_recipes(model, checkpoint, used)
+        recipes = key_mapping.checkpoint_recipes(model, checkpoint, used, lambda: _stated_names(source, checkpoint))
     gm.meta["loaded"] = set(recipes)  # a pass must not take these for constants
     recipes = {name: recipes[name] for name in used if name in recipes}
     return Exported(gm, recipes, info, length, source_files(model), encoder)
+
+
+def _stated_names(source: ModelSource, checkpoint: Checkpoint) -> set[str]:
+    """Those that the model has without `model_kwargs`. If these leave one no place, the user has switched it off."""
+    if source.model_kwargs:
+        with suppress(AutoDeployError), quiet_transformers():
+            return set(build_skeleton(replace(source, model_kwargs={}), checkpoint).state_dict())
+    return set()
 
 
 def _position_rows(gm: GraphModule, ids: Node, positions: Node) -> int:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -63,8 +63,13 @@ def own_recipes(model: Any) -> dict[str, Recipe]:
     }
 
 
-def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Collection[str]) -> dict[str, Recipe]:
-    """A recipe for each of the `used` names that a checkpoint must supply. A missing, misshapen or lost one raises."""
+def checkpoint_recipes(
+    model: Any, checkpoint: Checkpoint, used: Collection[str], may_drop: Callable[[], Collection[str]] = tuple
+) -> dict[str, Recipe]:
+    """A recipe for each of the `used` names that a checkpoint must supply. A missing, misshapen or lost one raises.
+
+    `may_drop` gives names that are no loss. It is called only if some tensor is lost.
+    """
     state = model.state_dict()
     renamings, converters = _by_kind(get_model_conversion_mapping(model))
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -103,16 +108,20 @@ def checkpoint_recipes(model: Any, checkpoint: Checkpoint, used: Collection[str]
                 f"The checkpoint's {name} has shape {recipes[name].shape}, but its config implies "
                 f"{tuple(state[name].shape)}. Check that they belong together."
             )
-    _require_none_lost(model, checkpoint, names, set(state), set(used))
+    if lost := dict(_lost(model, checkpoint, names, set(state), set(used))):
+        dropped = may_drop()
+        for problem in (problem for name, problem in lost.items() if name not in dropped):
+            raise UnsupportedModelError(problem)
     return recipes
 
 
-def _require_none_lost(
+def _lost(
     model: Any, checkpoint: Checkpoint, names: dict[str, str], known: set[str], used: set[str]
-) -> None:
+) -> Iterator[tuple[str, str]]:
     """transformers only warns of a tensor that it has no place for. If a layer that runs had it, results are wrong.
 
     `names` are the model's for each key. Other heads, towers and layers are no loss, nor are old versions' buffers.
+    Yields each name that is lost, with what to tell the user.
     """
     read = {key for key, name in names.items() if name in used}
     layers = {layer for key in read for layer in members(key)}
@@ -124,16 +133,18 @@ def _require_none_lost(
         owner, _, leaf = key.rpartition(".")
         # AutoGPTQ gave every layer a bias, and added it. Nearly all are zero, but some methods fold a shift into them.
         if leaf == "bias" and (f"{owner}.weight" in read or f"{owner}.weight" in used) and bool(checkpoint[key].any()):
-            raise UnsupportedModelError(
+            problem = (
                 f"The checkpoint's {key} is not zero, but the model's config gives that layer no bias. If the config "
                 "has a setting for it, such as attention_bias, set that in model_kwargs."
             )
+            yield name, problem
         if leaf == "weight" and unnumbered(key) not in kinds and not layers.isdisjoint(members(key)):
-            raise UnsupportedModelError(
+            problem = (
                 f"The checkpoint's {key} has no place in a {model.config.model_type} model with this config, so its "
                 "layer would compute something else. Correct the config, or set trust_remote_code if the model has "
                 "its own code. To drop the tensor, load the model with transformers and give that."
             )
+            yield name, problem
 
 
 def _stored(checkpoint: Checkpoint, key: str, dtype: torch.dtype) -> Stored:

@@ -162,6 +162,12 @@ def test_a_tensor_that_a_layer_would_lose_is_refused(llama_folder, key, value, w
         assert checkpoint_recipes(model, checkpoint, list(model.state_dict())).keys() == model.state_dict().keys()
 
 
+def test_model_kwargs_may_switch_off_a_part_that_the_checkpoint_has(tmp_path):
+    small_model("llama", num_hidden_layers=1, attention_bias=True).save_pretrained(tmp_path)
+    changes = {"attention_bias": False}
+    assert_loads(AutoModelForCausalLM.from_pretrained(tmp_path, **changes), tmp_path, model_kwargs=changes)
+
+
 def test_the_file_of_weights_that_the_config_names(own_llama_folder):
     save_file({"chosen": torch.ones(1)}, own_llama_folder / "other.safetensors")
     edit_json(own_llama_folder / "config.json", transformers_weights="other.safetensors")
