@@ -27,30 +27,47 @@ def is_wav(head: bytes) -> bool:
 def unbroken(head: bytes, read: Read) -> Iterator[bytes]:
     """`head` is the 12 bytes that have been read. Files that were joined end to end become one."""
     yield head
-    left = int.from_bytes(head[4:8], "little") - 4  # of the file, by its own account
-    first_format, pad, begun, in_header = b"", b"", False, True
+    left = _stated_rest(head[4:8])  # of the file, by its own account
+    first_format, size, begun, in_header = b"", 0, False, True
     while len(head := exactly(read, 8)) == 8:
-        name, size = struct.unpack("<4sI", head)
-        left -= 8 + size + size % 2
-        if name == b"RIFF":
-            left, in_header = size - len(exactly(read, 4)), True
-        elif not in_header and not (left >= -1 and re.fullmatch(rb"[\w ]{4}", name)):  # this is no chunk
+        pad = b""
+        if size % 2 and (in_header or not _is_chunk(head, left)):  # some writers leave out the pad after an odd size
+            pad, head, left = head[:1], head[1:] + exactly(read, 1), left - 1
+            if len(head) < 8:
+                return
+        if not in_header and not _is_chunk(head, left):
             if not head.startswith(_TAGS) and len(more := exactly(read, _LEAST_BYTES)) == _LEAST_BYTES:
                 yield pad + head + more
                 yield from pieces(read)
             return
+        name, size = struct.unpack("<4sI", head)
+        left -= 8 + size
+        if name == b"RIFF":
+            exactly(read, 4)
+            left, size, in_header = _stated_rest(head[4:]), 0, True
         elif name == b"data":
             yield b"" if begun else name + _UNKNOWN_SIZE
             yield from pieces(read, size)
-            begun, in_header, pad = True, False, exactly(read, size % 2)
+            begun, in_header = True, False
         elif name == b"fmt " and size < _PIECE_BYTES:
-            own = exactly(read, size + size % 2)
+            own = exactly(read, size)
             if (first_format := first_format or own)[:_FORMAT_BYTES] != own[:_FORMAT_BYTES]:
                 raise AudioError("The file joins WAVs of different formats. Give them one by one.")
-            yield b"" if begun else head + own
+            yield b"" if begun else head + own + bytes(size % 2)
         else:
-            for _ in pieces(read, size + size % 2):  # no other chunk bears on the samples
+            for _ in pieces(read, size):  # no other chunk bears on the samples
                 pass
+
+
+def _stated_rest(size: bytes) -> int:
+    """What follows a file's first 12 bytes. A file of unknown size has no room for a chunk after its samples."""
+    return 0 if size == _UNKNOWN_SIZE else int.from_bytes(size, "little") - 4
+
+
+def _is_chunk(head: bytes, left: int) -> bool:
+    """Whether these 8 bytes begin a file, or a chunk whose body fits in `left`, which some writers make 8 short."""
+    name, size = struct.unpack("<4sI", head)
+    return name == b"RIFF" or (size <= left and re.fullmatch(rb"[!-~][ -~]{3}", name) is not None)
 
 
 def pieces(read: Read, size: float = math.inf) -> Iterator[bytes]:

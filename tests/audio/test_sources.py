@@ -236,9 +236,14 @@ def test_a_wav_gives_all_its_samples_and_no_tag_whatever_its_header_says(given):
         *(with_sizes(two, size + 36, size) for size in (0, 1001, 2 * RATE, 2**31)),
         with_sizes(two, len(two) - 8, 2 * RATE),
         with_sizes(two, len(two) + 5002, 4 * RATE) + chunk + b"a" * 5002,
+        with_sizes(two, len(two) + 4994, 4 * RATE) + chunk + b"a" * 5002,  # 8 bytes too few
+        with_sizes(two, len(two) + 5002, 4 * RATE) + b"(c) " + chunk[4:] + b"a" * 5002,
+        with_sizes(two, len(two) + 10010, 4 * RATE) + 2 * (chunk + b"a" * 5001),  # not padded to an even size
         two + b"ID3" + b"a" * 5000,
         one + one,
     ):
         np.testing.assert_allclose(samples_of(given(data)), tone(seconds=2), atol=1e-4)
+    spelling = with_sizes(wav(np.zeros((1, 0)), RATE), 2**32 - 1, 0) + b"AA" * RATE  # samples that spell a name
+    assert len(samples_of(given(spelling))) == RATE
     with pytest.raises(AudioError, match="different formats"):
         samples_of(given(one + wav(tone()[None], 8000)))
