@@ -22,6 +22,9 @@ if not HAS_GPU:
 
 
 def pytest_configure(config):
+    from autodeploy.frontend.hub import bound_hub_timeouts
+
+    bound_hub_timeouts()  # for the references that transformers downloads
     gc.set_threshold(50_000)  # importing and tracing make millions of objects, and little garbage
     # With pytest's handler on this logger, torch would record a stack for each tensor that it traces.
     logging.getLogger("torch.__trace").addHandler = lambda handler: None

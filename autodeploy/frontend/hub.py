@@ -13,6 +13,7 @@ from autodeploy.weights.checkpoint import entry_names, shard_names
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _NESTED_FILES = ["*/*.json", "*/*.txt", "*/*.model"]  # of the same model in other formats
+_LONGEST_TIMEOUT_S = 2**31 // 1000
 
 
 def find_model(model: str | PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
@@ -40,7 +41,14 @@ def local_folder(name: str) -> Path | None:
         return None
 
 
+def bound_hub_timeouts() -> None:
+    """A timeout that is set huge, to mean none, overflows in the Hub's client from 25 days on."""
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        setattr(hub.constants, name, min(getattr(hub.constants, name), _LONGEST_TIMEOUT_S))
+
+
 def _download(model: str, revision: str | None, weights: bool) -> Path:
+    bound_hub_timeouts()
     # Asked for alone, because a snapshot's errors do not tell a gated model from a lost connection.
     folder = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
     commit = folder.name

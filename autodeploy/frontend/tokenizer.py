@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.errors import ModelLoadError, OptionError, first_line
-from autodeploy.frontend.hub import local_folder
+from autodeploy.frontend.hub import bound_hub_timeouts, local_folder
 from autodeploy.frontend.info import ModelSource
 from autodeploy.weights.checkpoint import read_json
 
@@ -40,6 +40,7 @@ def load_tokenizer(name: str | PathLike[str], trust_remote_code: bool, kind: str
 
     if Path(name).is_dir() and not has_tokenizer(Path(name)):
         raise ModelLoadError(f"{name} holds no tokenizer. Give another as `tokenizer`, or set skip_tokenizer_init.")
+    bound_hub_timeouts()
     try:
         tokenizer = getattr(transformers, kind).from_pretrained(name, trust_remote_code=trust_remote_code)
         if not tokenizer.chat_template and (file := Path(name) / "chat_template.json").is_file():

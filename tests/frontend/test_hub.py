@@ -69,3 +69,10 @@ def test_weights_are_not_fetched_unless_wanted(hub):
     hub.online = False
     with pytest.raises(ModelLoadError, match="Cannot download some/model: offline"):
         find_model("some/model")
+
+
+def test_a_timeout_that_means_never_does_not_overflow(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    hub.files = SMALL
+    find_model("some/model", weights=False)
+    assert 24 * 86_400 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
