@@ -27,13 +27,14 @@ class Downloads:
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self._buffers = [torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda") for _ in range(2)]
         self._turn = 0
-        self._views: dict[tuple[int, torch.Size], tuple[torch.Tensor, np.ndarray]] = {}
+        self._views = [(buffer, buffer.numpy()) for buffer in self._buffers]  # kept while the shape stays
 
     def __call__(self, tensor: torch.Tensor) -> np.ndarray:
         """An array that will hold `tensor` once the current stream has come this far."""
         self._turn ^= 1
-        if (views := self._views.get(key := (self._turn, tensor.shape))) is None:
+        host, array = self._views[self._turn]
+        if array.shape != tensor.shape:
             host = self._buffers[self._turn][: tensor.numel()].view(tensor.shape)
-            views = self._views[key] = host, host.numpy()
-        views[0].copy_(tensor, non_blocking=True)
-        return views[1]
+            host, array = self._views[self._turn] = host, host.numpy()
+        host.copy_(tensor, non_blocking=True)
+        return array
