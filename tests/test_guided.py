@@ -165,7 +165,7 @@ def chain(length):
         ({"json": "{"}, {}, "not JSON"),
         ({"json": {"not": {}}}, {}, "Unimplemented keys"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, {}, "Unsatisfiable"),
-        ({"json": {"$ref": "other.json"}}, {}, "does not fetch"),
+        ({"json": {"$ref": "other.json"}}, {}, "'other.json' is not present"),
         ({"json": {"x-guidance": {"lenient": True}}}, {}, "x-guidance"),
         ({"json": {"properties": dict.fromkeys(map(str, range(1025)), True)}}, {}, "1,025 keys"),
         ({"json": chain(1000)}, {}, "levels deep"),

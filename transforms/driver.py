@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate
 
 import torch
 from torch.fx import GraphModule
@@ -16,7 +16,6 @@ from autodeploy.transforms.normalise import normalise_graph, simplify
 from autodeploy.transforms.report import Report, Reports
 from autodeploy.transforms.snapshot import snapshot
 
-Options = ParamSpec("Options")
 Pass = Callable[[GraphModule], Report | None]
 
 
@@ -24,7 +23,7 @@ class VerificationError(AutoDeployError):
     """A pass changed what the graph computes."""
 
 
-def graph_pass(
+def graph_pass[**Options](
     function: Callable[Concatenate[GraphModule, Options], Report | None],
 ) -> Callable[Concatenate[GraphModule, Options], Report]:
     """Make a function that edits a graph into a pass: it gets a normalised graph, and leaves one that runs."""

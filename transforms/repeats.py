@@ -3,9 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
-Item = TypeVar("Item")
 _SERIAL = re.compile(r"_\d+(?=`)")  # of a node that a reason names
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
@@ -19,7 +17,7 @@ def members(path: str) -> list[str]:
     return [path[: index.end()] for index in _INDEX.finditer(path)]
 
 
-def group_alike(items: Iterable[Item], describe: Callable[[Item], tuple[str, str]]) -> list[list[Item]]:
+def group_alike[Item](items: Iterable[Item], describe: Callable[[Item], tuple[str, str]]) -> list[list[Item]]:
     """Groups of items whose module path and text are the same, but for layer numbers and node numbers."""
     groups: dict[tuple[str, str], list[Item]] = {}
     for item in items:

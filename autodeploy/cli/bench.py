@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -10,7 +10,6 @@ from autodeploy.cli.bench_dataset import chosen_model, prepare_dataset
 from autodeploy.cli.engine_flags import flag, read_config, with_engine_flags
 from autodeploy.errors import OptionError
 
-T = TypeVar("T")
 Many = list[str] | None
 Backends = Annotated[
     Many,
@@ -133,7 +132,7 @@ def _backends(values: Many) -> list[str]:
     return _listed("--backend", values, str) or ["autodeploy"]
 
 
-def _listed(name: str, values: Many, kind: Callable[[str], T]) -> list[T]:
+def _listed[T](name: str, values: Many, kind: Callable[[str], T]) -> list[T]:
     """A flag may be repeated, and each value may be a list with commas."""
     try:
         return [kind(item) for value in values or () for item in value.replace(",", " ").split()]

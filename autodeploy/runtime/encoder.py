@@ -58,7 +58,7 @@ class Encoder:
         pages = np.concatenate([own.repeat(page_size, 1)[:, : source.length] for source, own in unread], 1)
         slots.reshape(self._groups, -1)[:, :count] = pages.astype(np.int64) * page_size + within % page_size
         if self._features is None:
-            ids[:count], positions[:count] = np.concatenate([source.data for source, _ in unread]), within
+            ids[:count], positions[:count] = np.concatenate([np.asarray(source.data) for source, _ in unread]), within
             own = _spans(lengths)
             spans[: own.size] = own.reshape(-1)
         else:

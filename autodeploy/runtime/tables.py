@@ -178,7 +178,7 @@ class PageTables:
             return
         self._hash(row, tokens)
         for group in range(self._groups):
-            start = min(max(self._num_named[row], self.first[group, row]), end)
+            start = min(max(int(self._num_named[row]), int(self.first[group, row])), end)
             self.pool.name(self.table[group, row, start:end].tolist(), self._keys(row, group, start, end))
         self._num_named[row] = end
 

@@ -1,6 +1,6 @@
 """Reads a request's JSON body, and describes it for OpenAPI. FastAPI's own reading is slower and quotes the input."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
@@ -8,10 +8,8 @@ from starlette.requests import Request
 
 from autodeploy.serve.errors import ApiError
 
-Body = TypeVar("Body", bound=BaseModel)
 
-
-async def read_body(request: Request, kind: type[Body]) -> tuple[Body, int]:
+async def read_body[Body: BaseModel](request: Request, kind: type[Body]) -> tuple[Body, int]:
     """The body, and its size in bytes."""
     data = await request.body()
     # Also keeps web pages from using a server on localhost: a browser asks first before it sends this type.
@@ -24,7 +22,7 @@ def media_type(request: Request) -> str:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-def parse_json(data: bytes, kind: type[Body]) -> Body:
+def parse_json[Body: BaseModel](data: bytes, kind: type[Body]) -> Body:
     try:
         content = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

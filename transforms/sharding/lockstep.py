@@ -4,14 +4,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.collectives import Group
-
-Result = TypeVar("Result")
 
 
 class _Table:
@@ -41,7 +38,7 @@ class _Seat(Group):
         raise RuntimeError(f"Rank {self.rank} waits in a collective that another rank never reached.")
 
 
-def in_lockstep(world_size: int, function: Callable[[int], Result]) -> list[Result]:
+def in_lockstep[Result](world_size: int, function: Callable[[int], Result]) -> list[Result]:
     """`function(rank)` for each rank, with the collectives that they call joined up. Raises the first error."""
     table = _Table(world_size)
 
