@@ -25,6 +25,8 @@ class Detokenizer:
     def feed(self, tokens: list[int], last: bool) -> str:
         if last and not self._held and _BROKEN not in (text := self._continuation(tokens)):
             return text
+        if len(tokens) == 1 and not last:
+            return self._step(tokens[0])
         if self._joins_bytes and len(tokens) > 1 and not self._held and (whole := self._step_all(tokens)):
             return whole
         pieces = [self._step(token) for token in tokens]
@@ -93,7 +95,7 @@ class Stops:
     """Stop strings, indexed so that a character costs about the same however many there are, and however long."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._sorted = sorted(stops)
+        self._sorted, self.beginnings = sorted(stops), frozenset(stop[0] for stop in stops)
         by_ending: dict[str, list[str]] = {}
         for stop in stops:
             by_ending.setdefault(stop[-1], []).append(stop)
@@ -131,6 +133,9 @@ class Text:
             self.visible += self._detokenizer.feed(tokens, last)
             return None
         seen, text = len(self._pending), self._pending + self._detokenizer.feed(tokens, last)
+        if self._stops.beginnings.isdisjoint(text):  # as for most tokens
+            self.visible += text
+            return None
         if may_stop and (found := self._stops.first_after(text, seen)):
             end, stop = found
             self.visible += text[: end if self._keep_stop else end - len(stop)]
