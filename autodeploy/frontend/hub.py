@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from autodeploy.errors import ModelLoadError, first_line
 from autodeploy.weights.checkpoint import entry_names, shard_names
@@ -44,7 +44,7 @@ def local_folder(name: str) -> Path | None:
 def bound_hub_timeouts() -> None:
     """A timeout that is set huge, to mean none, overflows in the Hub's client from 25 days on."""
     for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
-        setattr(hub.constants, name, min(getattr(hub.constants, name), _LONGEST_TIMEOUT_S))
+        setattr(constants, name, min(getattr(constants, name), _LONGEST_TIMEOUT_S))
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from autodeploy import ModelLoadError
 from autodeploy.frontend.hub import find_model
@@ -72,7 +72,7 @@ def test_weights_are_not_fetched_unless_wanted(hub):
 
 
 def test_a_timeout_that_means_never_does_not_overflow(hub, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
     hub.files = SMALL
     find_model("some/model", weights=False)
-    assert 24 * 86_400 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
+    assert 24 * 86_400 < constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
