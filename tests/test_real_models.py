@@ -4,6 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autodeploy import SamplingParams
 from support.engines import logits_of, start
+from support.marks import THOROUGH
 
 pytestmark = [pytest.mark.hub, pytest.mark.oldest]
 
@@ -21,7 +22,7 @@ PROMPTS = [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "openai-community/gpt2",
         "EleutherAI/pythia-14m",
-        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow),
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=THOROUGH),
     ],
 )
 def test_greedy_tokens_equal_transformers(name):

@@ -52,6 +52,7 @@ def test_openai_and_whisper_live_get_their_text_piece_by_piece(request, monkeypa
             assert count > 1 and words(text) == words(SAID)
 
 
+@pytest.mark.oldest
 def test_tritonclient_streams_from_the_example_models(tmp_path):
     if not (name := os.environ.get("TRITON_SERVER_ENV")):
         pytest.skip("needs TRITON_SERVER_ENV, an environment with nvidia-pytriton and NumPy 1")

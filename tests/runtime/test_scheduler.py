@@ -8,10 +8,11 @@ import torch
 
 from autodeploy import SamplingParams
 from support.engines import HASH_VOCAB, PATIENCE_S, HashEngine, exactly, token_ids
+from support.marks import THOROUGH
 from support.workloads import assert_pages_conserved, random_request, run_random_workload
 
 
-@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 792, 24))])
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=THOROUGH) for n in range(24, 792, 24))])
 def test_random_workloads(first_seed, monkeypatch):
     totals = np.zeros(2, int)
     for seed in range(first_seed, first_seed + 24):

@@ -14,6 +14,7 @@ from autodeploy.runtime.speculation.ngram import NGram, find_match
 from autodeploy.runtime.speculation.policy import Costs, StepCost, worthwhile_counts
 from autodeploy.runtime.speculation.speculator import Speculator
 from support.engines import HASH_VOCAB, PATIENCE_S, HashEngine, exactly, token_ids
+from support.marks import THOROUGH
 from support.workloads import run_random_workload
 
 FREE = Costs(StepCost(1.0, 0.0))
@@ -72,7 +73,7 @@ def plain_output(params, prompt=PROMPT, **limits):
         return rig.generate([prompt], params)[0].outputs[0]
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 120), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 120), marks=THOROUGH)], ids=str)
 def test_random_workloads(seeds, monkeypatch):
     totals = np.zeros(5, int)
     for seed in seeds:

@@ -1,0 +1,3 @@
+import pytest
+
+THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
