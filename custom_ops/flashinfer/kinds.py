@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_PROVEN_RELEASE = "0.7.8"
+_PROVEN_RELEASE = "0.6.18"
 _HEAD_SIZES = (64, 128, 256)
 _HANDLED = {"q", "k", "v", "k_cache", "v_cache", "step", "group", "scale", "window", "softcap"}
 _APPLIED_BEFORE = {"cos_table", "sin_table", "interleaved", "q_norm", "k_norm", "norm_eps"}

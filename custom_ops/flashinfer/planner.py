@@ -72,6 +72,7 @@ class Planner:
         self._scratch = torch.zeros(scratch, dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[Kind, str, int], Any] = {}
         self._shared: dict[Kind, tuple[Tensor, Tensor]] = {}
+        self._copied = torch.cuda.Event()
         self.delegates: dict[Kind, Delegate] = {}
         """For the step that was planned last."""
 
@@ -86,6 +87,7 @@ class Planner:
         self._is_warm = True  # start-up's first step is delegated, so that the append for it is compiled then
         in_graph = num_singles is None and self._has_graphs
         parts = [("singles", singles)] * self._everything + [("prompts", prompts)]
+        self._copied.synchronize()  # FlashInfer 0.6 writes each plan over the last one, in pinned memory
         for kind in self._kinds:
             planned = [
                 (self._plan(kind, role, runs, page_table, in_graph), slice(*runs.bounds[[0, -1]].tolist()))
@@ -93,6 +95,7 @@ class Planner:
                 if len(runs.rows)
             ]
             self.delegates[kind] = Delegate(functools.partial(_attend, planned), self._everything)
+        self._copied.record()
         return in_graph
 
     def load_modules(self) -> None:
@@ -102,6 +105,7 @@ class Planner:
         for kind in self._kinds:
             for role in ["singles"] * self._everything + ["prompts"]:
                 self._plan(kind, role, one, table, False)
+        torch.cuda.current_stream().synchronize()
 
     def _plan(self, kind: Kind, role: str, runs: Runs, page_table: Tensor, in_graph: bool) -> Any:
         table, key = page_table[kind.group], (kind, role, len(runs.rows) * in_graph)

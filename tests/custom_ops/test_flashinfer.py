@@ -74,7 +74,7 @@ def test_what_it_cannot_run_has_a_reason(dtype, size, extra, reason):
     assert reason in unsupported(args | extra)
 
 
-@pytest.mark.parametrize(("version", "proven"), [("0.7.8.post2", True), ("0.6.18", False)])
+@pytest.mark.parametrize(("version", "proven"), [("0.6.18.post1", True), ("0.7.8", False)])
 def test_only_a_release_that_has_been_run_is_a_default(version, proven, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", {"flashinfer-python": version}.get)
     assert is_proven_release() == proven
