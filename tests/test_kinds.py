@@ -6,6 +6,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.check import check
 from support.engines import assert_follows, exactly, random_prompts, small_model, start, token_ids
 from support.kinds import CHUNKED, compiling, count
+from support.marks import THOROUGH
 from support.tiny_models import tiny_model
 
 STATE = {ops.cached_conv: 1, ops.cached_recurrence: 1}
@@ -34,7 +35,7 @@ EVERYDAY = ("KDA and latents", "ALiBi", "positions from a count")
 
 
 def marks(kind):
-    return [pytest.mark.slow] * (kind not in EVERYDAY)
+    return THOROUGH * (kind not in EVERYDAY)
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=marks(kind)) for kind in KINDS])

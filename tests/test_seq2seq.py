@@ -80,6 +80,7 @@ def test_a_relative_bias_also_from_the_compile_cache(tmp_path_factory):
     assert "Export the graph" not in llm.startup_seconds
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["marian", "m2m_100", "umt5", "t5gemma"])
 def test_family(model_type, tmp_path):

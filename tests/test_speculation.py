@@ -138,6 +138,7 @@ def test_lookup_from_the_command_line(llama_folder, plain, tmp_path, monkeypatch
     assert (started[0].max_draft_len, started[0].max_drafting_batch_size) == (2, 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "llama4_text", "deepseek_v3", "bloom"])
 def test_kinds_of_attention(model_type):

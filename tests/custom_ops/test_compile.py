@@ -21,11 +21,11 @@ def compile_for(*arguments):
 @pytest.mark.oldest
 @pytest.mark.parametrize("capability", cross_compile.TARGETS)
 def test_kernels_compile_and_fit(capability):
-    thorough = ["thorough"] if capability == 86 else []  # it has the least shared memory
-    assert compile_for(capability, *thorough) >= 15
+    assert compile_for(capability) >= 15
 
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_the_rarer_shapes_compile_and_fit_on_hopper():
-    assert compile_for(90, "thorough") >= 100
+@pytest.mark.parametrize("capability", [86, 90], ids=["least shared memory", "most features"])
+def test_the_rarer_shapes_compile_and_fit(capability):
+    assert compile_for(capability, "thorough") >= 100

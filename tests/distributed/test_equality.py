@@ -9,6 +9,7 @@ from autodeploy import llm as llm_module
 from autodeploy.transforms import arguments, op, rewrite
 from autodeploy.weights.recipes import Derived, Stored
 from support.engines import assert_follows, exactly, saying, small_model, start, token_ids
+from support.marks import THOROUGH
 from support.ranks import assert_same_scores, scores
 
 pytestmark = pytest.mark.oldest
@@ -28,6 +29,7 @@ MIXTURES = {
     "gpt_oss": [(3, 1), (4, 2)],
     "deepseek_v3": [(2, 2), (3, 1)],
 }
+ALWAYS = ("llama", "olmo2", "gpt_oss")
 PADDED = {"max_num_tokens": 16, "max_batch_size": 4, "cuda_graph_config": {}}
 CPU = {"device": "cpu"}
 
@@ -51,7 +53,7 @@ def learned_bytes(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", DENSE | MIXTURES)
+@pytest.mark.parametrize("model_type", [pytest.param(x, marks=THOROUGH * (x not in ALWAYS)) for x in DENSE | MIXTURES])
 def test_family(model_type, tmp_path, workers, compiled):
     changes = {"vocab_size": 257, "n_positions": 64} if model_type == "gpt2" else {}
     small_model(model_type, **changes).save_pretrained(tmp_path)
@@ -127,6 +129,7 @@ def test_ranks_whose_pages_differ_in_size_agree_on_the_pool(workers, monkeypatch
         assert_follows(model, llm, lengths=(3, 21, 30), new_tokens=3)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2(workers):

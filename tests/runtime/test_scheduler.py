@@ -159,6 +159,7 @@ def test_a_decode_step_runs_no_python_for_each_running_or_waiting_sequence():
     assert 0 < lines_run_in_a_decode_step(2, 1) == lines_run_in_a_decode_step(64, 500)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_soak_loses_no_request_and_keeps_no_object():
     chance, objects = random.Random(0), []

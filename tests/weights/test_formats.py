@@ -15,6 +15,7 @@ from autodeploy.weights import rows
 from autodeploy.weights.loading import load_weights
 from support import quantisers as q
 from support.engines import assert_follows, edit_json, exactly, small_model, start
+from support.marks import THOROUGH
 from support.tiny_models import tiny_config
 
 slow = pytest.mark.slow
@@ -67,7 +68,10 @@ def case(model_type, writer, layers=q.LAYERS, unpacked="", *, name, marks=slow):
 @pytest.mark.parametrize(
     ("model_type", "writer", "layers", "unpacked"),
     [
-        *(case("llama", x, name=name, marks=() if name == "gptq act-order" else slow) for name, x in WRITERS.items()),
+        *(
+            case("llama", x, name=name, marks=() if name == "gptq act-order" else THOROUGH)
+            for name, x in WRITERS.items()
+        ),
         case("gpt_oss", q.mxfp4(), EXPERTS, name="mxfp4", marks=()),
         case("qwen2", q.awq(), r".*(q|v|up|down)_proj\.weight", name="siblings that are left out", marks=()),
         case("qwen2", q.gptq(seed_of=by_layer), name="siblings in different orders"),
