@@ -36,7 +36,8 @@ def unbroken(head: bytes, read: Read) -> Iterator[bytes]:
             if len(head) < 8:
                 return
         if not in_header and not _is_chunk(head, left):
-            if not head.startswith(_TAGS) and len(more := exactly(read, _LEAST_BYTES)) == _LEAST_BYTES:
+            more = exactly(read, _LEAST_BYTES)
+            if len(more) == _LEAST_BYTES and not _is_trailer(head + more, left):
                 yield pad + head + more
                 yield from pieces(read)
             return
@@ -68,6 +69,12 @@ def _is_chunk(head: bytes, left: int) -> bool:
     """Whether these 8 bytes begin a file, or a chunk whose body fits in `left`, which some writers make 8 short."""
     name, size = struct.unpack("<4sI", head)
     return name == b"RIFF" or (size <= left and re.fullmatch(rb"[!-~][ -~]{3}", name) is not None)
+
+
+def _is_trailer(data: bytes, left: int) -> bool:
+    """Whether a tag or a chunk begins here, perhaps after stray zeros."""
+    head = data.lstrip(b"\0")[:8]
+    return head.startswith(_TAGS) or (len(head) == 8 and not head.startswith(b"RIFF") and _is_chunk(head, left))
 
 
 def pieces(read: Read, size: float = math.inf) -> Iterator[bytes]:

@@ -240,6 +240,8 @@ def test_a_wav_gives_all_its_samples_and_no_tag_whatever_its_header_says(given):
         with_sizes(two, len(two) + 5002, 4 * RATE) + b"(c) " + chunk[4:] + b"a" * 5002,
         with_sizes(two, len(two) + 10010, 4 * RATE) + 2 * (chunk + b"a" * 5001),  # not padded to an even size
         two + b"ID3" + b"a" * 5000,
+        with_sizes(two, len(two) + 5006, 4 * RATE) + bytes(4) + chunk + b"a" * 5002,
+        two + bytes(3) + b"ID3" + b"a" * 5000,
         one + one,
     ):
         np.testing.assert_allclose(samples_of(given(data)), tone(seconds=2), atol=1e-4)
