@@ -1,7 +1,5 @@
 """Small tokenizers of the two common kinds. Both have ids 0 to 2 special, and a token for every byte."""
 
-import functools
-
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -24,7 +22,6 @@ def _wrapped(tokenizer):
     )
 
 
-@functools.cache
 def byte_level():
     """As in GPT-2. Some tokens end or start inside a character."""
     tokenizer = Tokenizer(models.BPE())
@@ -37,7 +34,6 @@ def byte_level():
     return _wrapped(tokenizer)
 
 
-@functools.cache
 def sentencepiece():
     """As in Llama 2: a text's first space is dropped, and a character outside the vocabulary becomes its bytes."""
     words = [word for word in _WORDS if word.isascii()]
