@@ -82,7 +82,7 @@ def _require_short(source: Any, max_duration_s: float) -> None:
 
 def _for_ffmpeg(source: Any, seekable: bool) -> "_Stream | _Seekable":
     """Without the file's name, which FFmpeg would take as a hint, and without `close`."""
-    if wav.is_wav(head := wav.exactly(source.read, 12)):
+    if wav.is_wav(head := wav.exactly(source.read, 12)) and not (seekable and wav.has_late_format(source)):
         return _Stream(wav.unbroken(head, source.read))
     if not seekable:
         return _Stream(itertools.chain([head], wav.pieces(source.read)))

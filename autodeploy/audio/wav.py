@@ -5,9 +5,11 @@ Its `ignore_length` is no remedy: it takes the tags that end many files for samp
 """
 
 import math
+import os
 import re
 import struct
 from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 from autodeploy.errors import AudioError
 
@@ -22,6 +24,16 @@ _FORMAT_BYTES = 16  # the codec, the channels, the rate and the width
 
 def is_wav(head: bytes) -> bool:
     return head[:4] == b"RIFF" and head[8:12] == b"WAVE"
+
+
+def has_late_format(file: BinaryIO) -> bool:
+    """Whether the samples precede their format, so that a reader must seek. `file` is past its first 12 bytes."""
+    start, name = file.tell(), b""
+    while name not in (b"fmt ", b"data") and len(head := exactly(file.read, 8)) == 8:
+        name, size = struct.unpack("<4sI", head)
+        file.seek(size + size % 2, os.SEEK_CUR)
+    file.seek(start)
+    return name == b"data"
 
 
 def unbroken(head: bytes, read: Read) -> Iterator[bytes]:

@@ -249,3 +249,8 @@ def test_a_wav_gives_all_its_samples_and_no_tag_whatever_its_header_says(given):
     assert len(samples_of(given(spelling))) == RATE
     with pytest.raises(AudioError, match="different formats"):
         samples_of(given(one + wav(tone()[None], 8000)))
+
+
+def test_a_wav_may_have_its_format_after_its_samples():
+    data = wav(tone()[None], RATE)
+    np.testing.assert_allclose(samples_of(data[:12] + data[36:] + data[12:36]), tone(), atol=1e-4)
