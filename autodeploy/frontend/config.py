@@ -70,11 +70,17 @@ def _changed(config: Any, stated: dict[str, Any], changes: dict[str, Any]) -> di
         elif name in _ROPE_NAMES and isinstance(value, dict | None):
             result |= _changed_rope(stated, own, name, value)
         else:
-            result[name] = _merged(stated.get(name), value)
+            result |= {key: _merged(stated.get(key), value) for key in _spellings(config, stated, name)}
     if "num_hidden_layers" in changes:  # per-layer lists shrink with the depth
         per_layer = (k for k, v in stated.items() if k.endswith("layer_types") and isinstance(v, list))
         result |= {key: stated[key][: changes["num_hidden_layers"]] for key in per_layer if key not in changes}
     return result
+
+
+def _spellings(config: Any, stated: dict[str, Any], name: str) -> set[str]:
+    """`name`, and the file's own names for that field, which could override it."""
+    aliases = config.attribute_map
+    return {name, *(key for key in stated if aliases.get(key, key) == aliases.get(name, name))}
 
 
 def _changed_rope(stated: dict[str, Any], own: Any, name: str, value: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The forms that a model comes in."""
 
 import copy
+import itertools
 import json
 import math
 from contextlib import nullcontext
@@ -129,6 +130,12 @@ def test_rope_settings_apply_to_one_kind_of_layer(tmp_path):
 def test_model_kwargs_are_never_ignored(tmp_path, model_type, changes, words):
     with pytest.raises(OptionError, match=words):
         config_of(tmp_path, {"model_type": model_type}, changes)
+
+
+@pytest.mark.parametrize(("model_type", "own_name"), [("gpt2", "n_positions"), ("kimi_linear", "model_max_length")])
+def test_model_kwargs_take_either_name_of_a_field(tmp_path, model_type, own_name):
+    for in_file, given in itertools.product([own_name, "max_position_embeddings"], repeat=2):
+        assert config_of(tmp_path, {"model_type": model_type, in_file: 99}, {given: 77}).max_position_embeddings == 77
 
 
 def test_model_kwargs_that_act_through_another_field(tmp_path):
