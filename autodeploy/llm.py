@@ -19,6 +19,7 @@ from autodeploy.compile.saved_tokenizer import SavedTokenizer, find_tokenizer
 from autodeploy.errors import EngineError, OptionError
 from autodeploy.frontend.hub import find_model
 from autodeploy.frontend.info import ModelSource, open_weights
+from autodeploy.frontend.isolation import default_modes
 from autodeploy.options import Options
 from autodeploy.progress import Phases, progress_bar
 from autodeploy.prompts import Intake, is_single
@@ -29,7 +30,7 @@ from autodeploy.runtime.handle import RequestHandle
 from autodeploy.runtime.outputs import RequestOutput
 from autodeploy.runtime.params import SamplingParams
 from autodeploy.speculation import start_speculation
-from autodeploy.startup import default_modes, start_engine
+from autodeploy.startup import start_engine
 
 if TYPE_CHECKING:
     from autodeploy.distributed.leader import Leader

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -150,17 +150,6 @@ def _load(
         if on_gpu:
             finish_loading()
     return runner
-
-
-@contextmanager
-def default_modes(device: torch.device) -> Iterator[None]:
-    """Without the caller's default device, which would take the host's buffers, or autocast, which graphs keep."""
-    with ExitStack() as stack:
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -13,8 +13,18 @@ _turn = threading.RLock()
 @contextmanager
 def isolated() -> Iterator[None]:
     """One thread at a time, since export patches torch for the whole process; and with torch's default modes."""
-    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with _turn, _collector_paused(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), on_cpu:
+    with _turn, _collector_paused(), torch.inference_mode(False), default_modes(torch.device("cpu")):
+        yield
+
+
+@contextmanager
+def default_modes(device: torch.device) -> Iterator[None]:
+    """Without the caller's default device, which would take the host's buffers, or autocast, which graphs keep."""
+    with ExitStack() as stack:
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         yield
 
 
