@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import attend, attention_fake
-from autodeploy.custom_ops.paged import PlannedStep, plan_for, read_slots, write_slots
+from autodeploy.custom_ops.paged import PlannedStep, attend_part, plan_for, write_slots
 from autodeploy.custom_ops.registry import define_op, like_first, widen
 from autodeploy.custom_ops.step import Step
 
@@ -119,9 +119,7 @@ def paged_cross_attention(
     """`cross_attention` for a flat batch, to what `store_keys` wrote to the pages in `group` of each token's row."""
     out = q.new_zeros((*q.shape[1:3], v_cache.shape[-1]))
     for part in plan_for(_at_the_end(step, group), group, None, None, q.shape[2], k_cache.shape).parts:
-        keys, values = (read_slots(cache, part.slots).to(q.dtype) for cache in (k_cache, v_cache))
-        result = attend(q[0, part.tokens].transpose(1, 2), keys, values, scale, softcap, None, part.visible)
-        out[part.tokens] = result.transpose(1, 2)
+        out[part.tokens] = attend_part(q[0], k_cache, v_cache, part, scale, softcap)
     return out[None]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from autodeploy.custom_ops.attention import attend, attention_fake, position_bias, rope, visible_keys
 from autodeploy.custom_ops.norm import rms_norm
 from autodeploy.custom_ops.quantised import FP8, FP8_MAX
-from autodeploy.custom_ops.registry import REFERENCES, define_op
+from autodeploy.custom_ops.registry import REFERENCES, define_op, widen
 from autodeploy.custom_ops.step import Step
 
 _MAX_ELEMENTS = 2**24  # of the scores or gathered keys that exist at one time
@@ -79,13 +79,41 @@ def paged_attention(
     write_slots(v_cache, plan.new_slots, v)
 
     out = q.new_zeros((*q.shape[:2], v.shape[-1]))
-    for tokens, slots, visible, query_positions, key_positions in plan.parts:
-        by_distance = None if distance_bias is None else distance_bias[0, tokens]
-        bias = position_bias(query_positions, key_positions, slopes, by_distance)
-        keys, values = read_slots(k_cache, slots).to(q.dtype), read_slots(v_cache, slots).to(q.dtype)
-        result = attend(q[tokens].transpose(1, 2), keys, values, scale, softcap, sinks, visible, bias)
-        out[tokens] = result.transpose(1, 2)
+    for part in plan.parts:
+        by_distance = None if distance_bias is None else distance_bias[0, part.tokens]
+        bias = position_bias(part.queries, part.keys, slopes, by_distance)
+        out[part.tokens] = attend_part(q, k_cache, v_cache, part, scale, softcap, sinks, bias)
     return out[None]
+
+
+def attend_part(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    part: _Part,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """For the part's tokens of `q`, which is (tokens, heads, size)."""
+    k, v = (read_slots(cache, part.slots).to(q.dtype) for cache in (k_cache, v_cache))
+    q = q[part.tokens].transpose(1, 2)
+    if q.is_cpu and softcap is None and sinks is None and bias is None:
+        return _fused_attend(q, k, v, scale, part.visible).transpose(1, 2)
+    return attend(q, k, v, scale, softcap, sinks, part.visible, bias).transpose(1, 2)
+
+
+def _fused_attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:
+    """`attend` in one pass. The query heads of a group become lines of one head, so that its keys are read once."""
+    lines, heads, queries, size = q.shape
+    if visible is None:  # with no mask, torch gives zeros for a few scores that are all NaN
+        mask = q.new_ones((1, k.shape[2]), dtype=torch.bool)
+    else:
+        mask = visible[:, :, None].expand(-1, -1, heads // k.shape[1], -1, -1).flatten(2, 3)
+    grouped = widen(q).reshape(lines, k.shape[1], -1, size)
+    out = torch.nn.functional.scaled_dot_product_attention(grouped, widen(k), widen(v), mask, scale=scale)
+    return out.reshape(lines, heads, queries, -1).to(q.dtype)
 
 
 def plan_for(step: Sequence[Tensor], *layer: Any) -> _Plan:

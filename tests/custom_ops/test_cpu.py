@@ -5,6 +5,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.custom_ops import cpu
 from autodeploy.custom_ops.cpu import pack
 from autodeploy.custom_ops.quantised import FP8, QuantisedMatrix
+from autodeploy.custom_ops.step import CacheLayout, LayerCache
 
 WEIGHTS = {
     "float32": lambda x: x,
@@ -50,3 +51,14 @@ def test_a_quantised_matrix_gives_the_same_product_in_tiles(kind, group, monkeyp
     x, bias = torch.randn(1, 19, 80), torch.randn(37)
     want = torch.nn.functional.linear(x, stack[1], bias)
     assert_as_exact_as_float32(torch.nn.functional.linear(x, pack(stack)[1], bias), want)
+
+
+@pytest.mark.parametrize("length", [1, 3, 130])
+@pytest.mark.parametrize("broken", range(3))
+def test_attention_hides_no_nan(length, broken):
+    operands = [torch.randn(1, length, heads, 8) for heads in (4, 2, 2)]
+    operands[broken][0, :, 0, 0] = torch.nan
+    step, cache = CacheLayout((LayerCache(2, 8, 8, None),), torch.float32).for_one_sequence(length, torch.device("cpu"))
+    got, want = ops.paged_attention(*operands, *cache, step, 0, 0.3), ops.attention(*operands, 0.3)
+    assert want.isnan().any()
+    torch.testing.assert_close(got, want, equal_nan=True)
