@@ -37,7 +37,9 @@ class Model:
         from autodeploy.frontend.tokenizer import load_tokenizer
 
         name = options.get("tokenizer") or self.folder or self.path
-        return load_tokenizer(name, options.get("trust_remote_code", False))
+        tokenizer = load_tokenizer(name, options.get("trust_remote_code", False))
+        tokenizer.clean_up_tokenization_spaces = False  # so that its text is the engine's
+        return tokenizer
 
 
 def open_model(name: str, path: str | None = None, revision: str | None = None, download: bool = True) -> Model:
